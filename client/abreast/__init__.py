@@ -1,0 +1,1 @@
+"""Submit functions written for one example, in this process or to a server."""

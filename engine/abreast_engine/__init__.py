@@ -1,0 +1,1 @@
+"""Batches functions written for one example."""

@@ -1,0 +1,1 @@
+"""Eager vmap: batched tensors, levels, and the plumbing around batch rules."""

@@ -1,0 +1,1 @@
+"""Plans: programs turned into fast batched code."""

@@ -1,0 +1,1 @@
+"""Programs: per-example functions as data."""

@@ -1,0 +1,1 @@
+"""Batch rules, one file per family of ops. Importing this package fills the registry."""

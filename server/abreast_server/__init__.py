@@ -1,0 +1,1 @@
+"""Serves functions written for one example, in batches."""
