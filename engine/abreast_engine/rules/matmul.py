@@ -1,0 +1,74 @@
+"""Matrix products. A batch against shared weights is one product with more rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast_engine.rules.dims import fold, pad_rank
+from abreast_engine.rules.table import Call, batches, decomposes, use_torch_decompositions
+
+
+@batches("matmul.default")
+@batches("dot", ranks=(1, 1))
+@batches("mv", ranks=(2, 1))
+@batches("mm.default", ranks=(2, 2))
+def matmul(call: Call, ranks: tuple[int, int] | None = None) -> Any:
+    left, right = call.parameters.names
+    a, b, a_rank, b_rank = call[left], call[right], call.rank(left), call.rank(right)
+    if not a_rank or not b_rank or ranks not in (None, (a_rank, b_rank)):
+        return NotImplemented
+    if call.only(left) and b_rank <= 2:  # [B * ..., n] @ [n, m]
+        return (a.flatten(0, -2) @ b).unflatten(0, a.shape[:-1])
+    if call.only(right) and b_rank == 1 and a_rank <= 2:  # [B, n] @ [n, m]
+        return b @ a.t()
+    a = a.unsqueeze(-2) if a_rank == 1 else a
+    b = b.unsqueeze(-1) if b_rank == 1 else b
+    rank = max(a_rank, b_rank, 2)
+    a = pad_rank(a, rank) if left in call.batched else a
+    b = pad_rank(b, rank) if right in call.batched else b
+    out = a @ b  # [B, ..., k, n] @ [B, ..., n, m]
+    out = out.squeeze(-2) if a_rank == 1 else out
+    return out.squeeze(-1) if b_rank == 1 else out
+
+
+@batches("bmm.default")
+def bmm(call: Call) -> Any:
+    if (call.rank("self"), call.rank("mat2")) != (3, 3):
+        return NotImplemented
+    if call.only("self"):  # [N, B * k, n] @ [N, n, m]: the shared side is not copied
+        return call.unfolded(call.run(**call.folded(self=1)), 1)
+    return call.unfolded(call.run(**call.folded(self=0, mat2=0)))
+
+
+@batches("linear.default")
+def linear(call: Call) -> Any:
+    plain = call.rank("weight") == 2 and (call["bias"] is None or call.rank("bias") <= 1)
+    return call.run() if plain and call.only("input") and call.rank("input") else NotImplemented
+
+
+@batches("addmm.default _addmm_activation")
+def addmm(call: Call) -> Any:
+    if not call.only("mat1") or call.rank("mat1") != 2 or call.rank("self") > 1:
+        return NotImplemented
+    return call.run(mat1=fold(call["mat1"])).unflatten(0, call["mat1"].shape[:2])
+
+
+def _added_to(product: Any) -> Any:
+    def add(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+        out = product(a, b)
+        if x.dtype != out.dtype or not (out.is_floating_point() or type(beta) is type(alpha) is int):
+            return NotImplemented
+        x = x.expand(out.shape)
+        out = out if alpha == 1 else out * alpha
+        return out if beta == 0 else torch.add(out, x, alpha=beta)  # with beta 0, a NaN in x is ignored
+
+    return add
+
+
+decomposes("addmm.default")(_added_to(torch.mm))
+decomposes("addmv")(_added_to(torch.mv))
+decomposes("baddbmm.default")(_added_to(torch.bmm))
+decomposes("addbmm")(_added_to(lambda a, b: torch.bmm(a, b).sum(0, dtype=a.dtype)))
+decomposes("vdot")(lambda a, b: torch.dot(a.conj(), b))
+use_torch_decompositions("_addmm_activation addr")
