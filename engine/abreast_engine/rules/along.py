@@ -45,8 +45,9 @@ def along(call: Call, shaped_like: str | None = None) -> Any:
 
 
 @batches("""
-    _fft_c2c _fft_c2r _fft_r2c diagonal diagonal_scatter glu glu_backward select.int select_scatter
-    slice.Tensor slice_scatter split.Tensor split_with_sizes unbind.int unsafe_split unsafe_split_with_sizes
+    _fft_c2c _fft_c2r _fft_r2c diagonal diagonal_scatter glu glu_backward linalg_cross select.int
+    select_scatter slice.Tensor slice_scatter split.Tensor split_with_sizes unbind.int unsafe_split
+    unsafe_split_with_sizes
 """)
 @batches("diag_embed unsqueeze", new_dims=1)
 def along_existing(call: Call, new_dims: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Ops that make, copy or fill a tensor. What is made from a batched tensor is batched, so it can be written."""
+"""Ops that make, copy or fill a tensor. What is made from a batched tensor is batched, and so writable."""
 
 from typing import Any
 

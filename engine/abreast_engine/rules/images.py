@@ -1,4 +1,4 @@
-"""Pooling, resampling and padding: ops that already take a batch, [N, C, *spatial], and often [C, *spatial]."""
+"""Pooling, resampling and padding: ops that already take [N, C, *spatial], and often [C, *spatial]."""
 
 from typing import Any
 

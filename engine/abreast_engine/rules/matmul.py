@@ -72,3 +72,15 @@ decomposes("baddbmm.default")(_added_to(torch.bmm))
 decomposes("addbmm")(_added_to(lambda a, b: torch.bmm(a, b).sum(0, dtype=a.dtype)))
 decomposes("vdot")(lambda a, b: torch.dot(a.conj(), b))
 use_torch_decompositions("_addmm_activation addr")
+
+
+@decomposes("_trilinear")
+def trilinear(a: Tensor, b: Tensor, c: Tensor, *dims: Any) -> Tensor:
+    *inserted, summed = dims[:4]
+    rank = a.dim() + len(inserted[0])
+    operands: list[Any] = []
+    for x, new in zip((a, b, c), inserted, strict=True):
+        for dim in sorted(dim % rank for dim in new):
+            x = x.unsqueeze(dim)
+        operands += [x, list(range(rank))]
+    return torch.einsum(*operands, sorted(set(range(rank)) - {dim % rank for dim in summed}))

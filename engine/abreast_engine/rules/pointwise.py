@@ -43,12 +43,12 @@ def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any]:
         if in_dims[i] is not None:
             x = to_front(args[i], in_dims[i])
             if rank == 0 and len(ranks) > 1:
-                x = _as_scalar_operand(x, [(args[j], ranks[j]) for j in ranks])
+                x = as_scalar_operand(x, [(args[j], ranks[j]) for j in ranks])
             aligned[i] = x if rank == widest else pad_rank(x, widest)
     return aligned
 
 
-def _as_scalar_operand(x: Tensor, operands: list[tuple[Tensor, int]]) -> Tensor:
+def as_scalar_operand(x: Tensor, operands: list[tuple[Tensor, int]]) -> Tensor:
     """A 0-d tensor yields its dtype and device to the other operands. A batch of them must be made to."""
     if x.is_cpu:
         device = next((other.device for other, _ in operands if not other.is_cpu), None)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from abreast_engine.registry import entry
@@ -96,6 +97,11 @@ def _with_dims(out: Any) -> tuple[Any, Any]:
         pairs = [_with_dims(item) for item in out]
         return nest(value for value, _ in pairs), nest(dim for _, dim in pairs)
     return (out.value if isinstance(out, Shared) else out), None
+
+
+def require(condition: Tensor, message: str) -> None:
+    """Raises unless every element is true, without Python reading a value."""
+    torch.ops.aten._assert_async.msg(condition.all(), message)
 
 
 def ops(names: str) -> list[Op]:
