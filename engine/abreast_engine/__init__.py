@@ -1,1 +1,6 @@
 """Batches functions written for one example."""
+
+from abreast_engine.batching.vmap import vmap
+from abreast_engine.registry import register_rule
+
+__all__ = ["register_rule", "vmap"]

@@ -1,0 +1,73 @@
+"""Where every op enters a level.
+
+Each level has a mode on torch's thread-local stack, the innermost on top. A mode is off the stack while it
+handles an op, so the ops of a rule go on to the next level out, as does an op with nothing batched here.
+"""
+
+from typing import Any
+
+import torch
+
+from abreast_engine.batching import births, gradients
+from abreast_engine.batching.divergence import agreed
+from abreast_engine.batching.draws import draws_now, serve_draw
+from abreast_engine.batching.level import Level
+from abreast_engine.batching.loop import Arguments, Keywords
+from abreast_engine.batching.op_facts import FACTS, Facts, facts_of
+from abreast_engine.batching.plumbing import any_batched, for_one_example, serve
+from abreast_engine.batching.tensor import value_of, wrap_view
+from abreast_engine.batching.writes import log_shared_write, serve_write
+from abreast_engine.torch_private.dispatch import READ_SCALAR, DispatchMode, called_by_dispatcher, using_keys
+from abreast_engine.torch_private.ops import Op
+
+_DETACH = torch.ops.aten.detach.default
+
+
+class LevelMode(DispatchMode):
+    def __init__(self, level: Level) -> None:
+        self.level = level
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        level, facts, kwargs = self.level, FACTS.get(id(op)) or facts_of(op), kwargs or {}
+        if level.stop is not None:
+            raise level.stop
+        if facts.random and draws_now(facts, args, kwargs):
+            return serve_draw(level, facts, args, kwargs)
+        if not any_batched(level, facts, args, kwargs):
+            return _pass_through(level, facts, args, kwargs)
+        if torch.is_grad_enabled():
+            level.grad_was_on = True
+        elif level.grad_was_on:
+            gradients.check_custom_function(level)
+        if not facts.plain:
+            if facts.written:
+                return serve_write(level, facts, args, kwargs)
+            if op is READ_SCALAR:
+                return op(agreed(args[0], "item()"))
+            if op is _DETACH:
+                return _detach(level, args[0])
+        return serve(level, facts, args, kwargs)
+
+
+def _pass_through(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
+    op = facts.op
+    if facts.composite and not level.alone:  # its parts may draw numbers, or make tensors
+        result = for_one_example(level, op.decompose, *args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    if facts.written and not level.alone:
+        log_shared_write(level, facts, args, kwargs)
+    if level.decomposing or (level.call.births and op in level.call.births):
+        with using_keys(*level.keys):  # no autograd above this handler will record the op for the values
+            result = op(*args, **kwargs)
+    else:
+        result = op(*args, **kwargs)
+    return result if facts.view or any(facts.returned) else births.noted(level, op, result)
+
+
+def _detach(level: Level, tensor: Any) -> Any:
+    value = value_of(tensor)
+    if called_by_dispatcher():  # else autograd is saving a result, whose value must keep its history
+        with using_keys(*level.keys):
+            value = value.detach()
+    return wrap_view(value, tensor.bdim, tensor)

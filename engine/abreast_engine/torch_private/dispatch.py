@@ -1,0 +1,85 @@
+"""Dispatch modes, dispatch keys and wrapper tensors."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from abreast_engine.torch_private.ops import Op
+
+_C: Any = torch._C
+_Key = _C.DispatchKey
+
+READ_SCALAR: Op = torch.ops.aten._local_scalar_dense.default
+
+# Entering a mode with `with` also flips process-wide flags, which other threads would see.
+push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stack
+make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+torch_function_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
+below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = _C._AutoDispatchBelowADInplaceOrView
+storage_address: Callable[[Tensor], int] = _C._storage_address
+has_storage: Callable[[Tensor], bool] = _C._has_storage
+using_keys: Callable[[Any, Any], contextlib.AbstractContextManager[None]] = _C._ForceDispatchKeyGuard
+
+_AUTOCAST = _C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # else torch wraps every call of the handler, at 2 µs an op
+
+
+def pop_mode() -> TorchDispatchMode:
+    mode: TorchDispatchMode = _C._pop_torch_dispatch_stack(None)
+    return mode
+
+
+@contextlib.contextmanager
+def interception_off() -> Iterator[None]:
+    """No mode or function transform sees the ops in this block. Tensor subclasses still do."""
+    modes = [pop_mode() for _ in range(_C._len_torch_dispatch_stack())]
+    try:
+        with _C.DisableTorchFunction(), _C._DisableFuncTorch():
+            yield
+    finally:
+        for mode in reversed(modes):
+            push_mode(mode)
+
+
+def current_keys() -> tuple[Any, Any]:
+    """This thread's dispatch keys, for `using_keys`, less autocast: an op is cast before it is batched."""
+    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() | _AUTOCAST
+
+
+def called_by_dispatcher() -> bool:
+    """False in a handler that autograd calls directly, to make a shallow copy of a tensor that it saves."""
+    return bool(_C._dispatch_tls_is_dispatch_key_excluded(_Key.PythonTLSSnapshot))
+
+
+def is_composite(op: Op) -> bool:
+    return bool(op._can_decompose())
+
+
+def schema(op: Op) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def copy_lazy_bits(source: Tensor, wrapper: Tensor) -> None:
+    _C._set_conj(wrapper, source.is_conj())
+    _C._set_neg(wrapper, source.is_neg())
+
+
+def copy_metadata(source: Tensor, wrapper: Tensor) -> None:
+    """Gives `wrapper` the shape, strides and dtype of `source`, and leaves its identity and history."""
+    with _C.DisableTorchFunction():
+        _C.TensorBase.data.__set__(wrapper, source)
