@@ -14,7 +14,7 @@ aten = torch.ops.aten
 @batches("""
     _cdist_backward _cdist_forward _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_svd
     cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_inv_ex
-    linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_matrix_exp linalg_qr linalg_solve_triangular
+    linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_qr linalg_solve_triangular
     triangular_solve tril triu
 """)
 @batches("linalg_householder_product", tau=1)
@@ -32,6 +32,27 @@ def matrices(call: Call, **cores: int) -> Any:
     if isinstance(out, Tensor):
         return out
     return tuple(Shared(x) if x.shape == (0,) else x for x in out)  # what was not asked for is left empty
+
+
+@batches("linalg_matrix_exp")
+def matrix_exp(call: Call) -> Any:
+    return call.run(self=call["self"].contiguous()) if call.rank("self") >= 2 else NotImplemented
+
+
+@decomposes("linalg_pinv")
+def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
+    """For tolerances that differ by example."""
+    if x.dim() < 2 or not x.numel():
+        return NotImplemented
+    if hermitian:
+        values, u = torch.linalg.eigh(x)
+        vh = u.mH
+    else:
+        u, values, vh = torch.linalg.svd(x, full_matrices=False)
+    atol = values.new_zeros(()) if atol is None else atol
+    rtol = (atol <= 0) * torch.finfo(x.dtype).eps * max(x.shape[-2:]) if rtol is None else rtol
+    cutoff = torch.maximum(atol, rtol * values.abs().amax(-1)).unsqueeze(-1)
+    return vh.mH * torch.where(values.abs() > cutoff, values, torch.inf).reciprocal().unsqueeze(-2) @ u.mH
 
 
 def _solve(call: Call, left: str, right: str) -> Any:

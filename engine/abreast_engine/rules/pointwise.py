@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.registry import entry
+from abreast_engine.registry import entry, register_rule
 from abreast_engine.rules.dims import pad_rank, to_front
 from abreast_engine.rules.table import Call, batches, decomposes, ops
 from abreast_engine.torch_private.decompositions import aten_names, aten_ops
@@ -107,3 +107,12 @@ def _register() -> None:
 
 
 _register()
+
+
+@register_rule(torch.ops.aten.clamp.Tensor)
+def clamp(in_dims: tuple[Any, ...], x: Tensor, *bounds: Any) -> tuple[Any, Any]:
+    """Torch's gradient formula fails on bounds that are larger than `x`."""
+    if in_dims[0] is None:
+        size = next(bound.shape[d] for bound, d in zip(bounds, in_dims[1:], strict=True) if d is not None)
+        x, in_dims = x.expand(size, *x.shape), (0, *in_dims[1:])
+    return pointwise(torch.ops.aten.clamp.Tensor, in_dims, x, *bounds)

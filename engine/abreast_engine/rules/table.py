@@ -66,7 +66,7 @@ class Call:
         x: Tensor = self[name]
         return x if name in self.batched else x.expand(self.size, *x.shape)
 
-    def folded(self, **dims: int) -> dict[str, Tensor]:
+    def folded(self, /, **dims: int) -> dict[str, Tensor]:
         """Those of the named arguments that were given, each with the batch folded into one of its dims."""
         return {name: fold(self.stacked(name), dim) for name, dim in dims.items() if self[name] is not None}
 
