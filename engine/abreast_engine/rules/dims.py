@@ -50,6 +50,8 @@ def folded_index(index: Tensor, length: int) -> Tensor:
 
     One that is out of range stays so, for the op to refuse, instead of reaching a batch-mate's rows.
     """
+    if index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"Expected indices of dtype int32 or int64, but got {index.dtype}")
     size = index.shape[0]
     shifted = index + example_numbers(size, index.dim() - 1, index).to(index.dtype) * length
     return shifted.masked_fill((index < 0) | (index >= length), size * length)

@@ -68,13 +68,13 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> Any:
     count = offsets.shape[0] - include_last_offset
-    if indices.dim() != 1 or count < 0:
+    # The CPU kernel has its own way of counting frequencies.
+    if indices.dim() != 1 or count < 0 or (scale_grad_by_freq and weight.requires_grad):
         return NotImplemented
-    require(
-        (offsets[:1] == 0) & (offsets <= indices.shape[0]), "offsets must start at 0 and lie within the input"
-    )
+    room = offsets.diff(append=offsets.new_full((1,), indices.shape[0]))
+    require((offsets[:1] == 0) & (room >= 0), "offsets must rise from 0 and lie within the input")
     bags, sizes = _bags(indices, offsets, count, padding_idx)
-    rows = torch.embedding(weight, indices, padding_idx, scale_grad_by_freq, sparse)
+    rows = torch.embedding(weight, indices, padding_idx, sparse=sparse)
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
     out, winners = rows.new_zeros(count + 1, rows.shape[1]), sizes
     if mode == _MAX:

@@ -56,6 +56,8 @@ def count(points: Tensor, edges: Any, *, weight: Tensor | None = None, density: 
         weight is not None and weight.numel() * len(edges) != points.numel()
     ):
         return NotImplemented
+    if not points.is_floating_point():
+        return NotImplemented
     shape = [e.shape[0] - 1 for e in edges]
     weights = points.new_ones(()) if weight is None else weight.reshape(-1)
     places: Any = 0

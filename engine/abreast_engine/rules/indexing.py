@@ -42,7 +42,7 @@ def _subscript(call: Call) -> _Subscript | None:
     indices = call["indices"]
     pairs = list(zip(indices, call.batched.get("indices", [False] * len(indices)), strict=True))
     used = [i for i, index in enumerate(indices) if index is not None]
-    if not used or any(batched and _is_mask(index) for index, batched in pairs):
+    if not used or any(_is_mask(index) and (batched or not index.dim()) for index, batched in pairs):
         return None
     rank = max(
         1 if _is_mask(index) else index.dim() - batched for index, batched in pairs if index is not None
@@ -96,7 +96,12 @@ def index_put(call: Call, in_place: bool) -> Any:
 def put_where(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
     """`x[..., mask] = values` needs no count of the mask if every selected place gets the same values."""
     *slices, mask = indices
-    if mask is None or mask.dtype != torch.bool or any(index is not None for index in slices):
+    if (
+        mask is None
+        or mask.dtype != torch.bool
+        or not mask.dim()
+        or any(index is not None for index in slices)
+    ):
         return NotImplemented
     start, end = len(slices), len(slices) + mask.dim()
     after = x.dim() - end
@@ -114,7 +119,7 @@ def by_index_vector(call: Call) -> Any:
     """One vector of indices along `dim`. If it is batched, the batch is folded into it and into `dim`."""
     rank = call.rank("self")
     dim = wrap_dim(call["dim"], rank)
-    if call.rank("index") > 1:
+    if call.rank("index") > 1 or ("source" in call.arguments and bool(call.rank("source")) != bool(rank)):
         return NotImplemented
     if call.op is aten.index_select.default and call.only("index") and rank:
         return call.unfolded(call.run(index=call["index"].flatten()), dim)

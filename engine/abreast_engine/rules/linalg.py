@@ -26,7 +26,8 @@ def matrices(call: Call, **cores: int) -> Any:
     """Operands get equally many leading dims. `cores` gives the rank of each that is not a matrix."""
     cores = {name: cores.get(name, 2) for name in call.tensors()}
     leading = [call.rank(name) - core for name, core in cores.items()]
-    if min(leading) < 0:
+    vectors_fit = all(n == leading[0] for n, core in zip(leading, cores.values(), strict=True) if core == 1)
+    if min(leading) < 0 or not vectors_fit:  # pivots and the like do not broadcast
         return NotImplemented
     out = call.run(**{name: pad_rank(call.stacked(name), max(leading) + cores[name]) for name in cores})
     if isinstance(out, Tensor):
@@ -42,8 +43,10 @@ def matrix_exp(call: Call) -> Any:
 @decomposes("linalg_pinv")
 def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
     """For tolerances that differ by example."""
-    if x.dim() < 2 or not x.numel():
+    if x.dim() < 2:
         return NotImplemented
+    if not x.numel():
+        return x.mH.clone()
     if hermitian:
         values, u = torch.linalg.eigh(x)
         vh = u.mH
@@ -78,6 +81,8 @@ def solve(call: Call) -> Any:
 
 @batches("linalg_lstsq")
 def least_squares(call: Call) -> Any:
+    if call.rank("self") != call.rank("b") and call.shape("self")[:-1] != call.shape("b"):
+        return NotImplemented
     out = _solve(call, "self", "b")
     if out is NotImplemented:
         return out

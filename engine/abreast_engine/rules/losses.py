@@ -26,6 +26,64 @@ def elementwise_loss(call: Call) -> Any:
     return _reduced(call.run(**tensors, reduction=_NONE), call["reduction"])
 
 
+@batches("nll_loss_forward nll_loss2d_forward")
+def nll_loss(call: Call) -> Any:
+    """Class weights are applied here, since they may differ by example and the mean divides by their sum."""
+    x, target, reduction = call.stacked("self"), call.stacked("target"), call["reduction"]
+    single = x.dim() == 2  # [C] scores for one target
+    if x.dim() < 2 or (target.dim() != x.dim() - 1 and not (single and target.shape[1:] == (1,))):
+        return NotImplemented
+    rows = {"self": x, "target": target.flatten()} if single else {"self": fold(x), "target": fold(target)}
+    losses = call.run(**rows, weight=None, reduction=_NONE)[0]
+    losses = losses if single else call.unfolded(losses)
+    counted = (target != call["ignore_index"]).reshape(losses.shape)
+    weights = counted.to(x.dtype)
+    if call["weight"] is not None:
+        if call.shape("weight") != (x.shape[1 if single else 2],) or call["weight"].dtype != x.dtype:
+            return NotImplemented
+        classes = as_rows(target).long() * as_rows(counted)
+        weights = call.stacked("weight").detach().gather(1, classes).view(losses.shape).where(counted, 0)
+        losses = losses * weights
+    total = as_rows(weights).sum(1)
+    if reduction == _NONE:
+        return losses, total if single else torch.zeros_like(total)
+    summed = as_rows(losses).sum(1)
+    return summed / total if reduction == _MEAN else summed, total
+
+
+def _score_rows(call: Call) -> Tensor:
+    """[B * N, C], from examples of shape [N, C], [C] or []."""
+    return fold(pad_rank(call.stacked("self"), 2))
+
+
+def _reduced_rows(call: Call, losses: Tensor, kept: bool) -> Tensor:
+    return _reduced(call.unfolded(losses) if kept else losses, call["reduction"])
+
+
+@batches("multi_margin_loss")
+def multi_margin(call: Call) -> Any:
+    rank, target = call.rank("self"), as_rows(call.stacked("target"))
+    if rank > 2 or call.rank("target") > 1:
+        return NotImplemented
+    scores = _score_rows(call)
+    losses = call.run(self=scores, target=target.flatten(), weight=None, reduction=_NONE)
+    if call["weight"] is not None:
+        weight = as_rows(call.stacked("weight")).detach()
+        if call.rank("weight") > 1 or weight.shape[1] != scores.shape[1]:
+            return NotImplemented
+        losses = losses * weight.gather(1, target).flatten()
+    return _reduced_rows(call, losses, kept=call.rank("target") == 1)
+
+
+@batches("multilabel_margin_loss_forward")
+def multilabel_margin(call: Call) -> Any:
+    rank, target = call.rank("self"), call.stacked("target")
+    if rank > 2 or (rank == 2) != (call.rank("target") == 2):
+        return NotImplemented
+    losses, is_target = call.run(self=_score_rows(call), target=fold(pad_rank(target, 2)), reduction=_NONE)
+    return _reduced_rows(call, losses, kept=rank == 2), is_target.view(target.shape)
+
+
 def _row_gradients(grad: Tensor, scores: Tensor, reduction: int) -> Tensor:
     """The gradient of each row's loss, [N, 1], given that of the reduced loss."""
     return grad.reshape(-1, 1) / (scores.shape[0] if reduction == _MEAN else 1)

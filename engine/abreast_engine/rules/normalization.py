@@ -24,6 +24,8 @@ def layer_norm(call: Call) -> Any:
         return NotImplemented
     if call.only("input"):
         return call.run()
+    if len({call[name].dtype for name in call.tensors()}) > 1 and call["input"].itemsize > 2:
+        return NotImplemented  # only half-precision inputs may have parameters of another dtype
     x, mean, rstd = call.run(input=call.stacked("input"), weight=None, bias=None)
     out = x if call["weight"] is None else x * pad_rank(call.stacked("weight"), rank)
     out = out if call["bias"] is None else out + pad_rank(call.stacked("bias"), rank)

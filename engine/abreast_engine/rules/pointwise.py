@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abreast_engine.registry import entry, register_rule
 from abreast_engine.rules.dims import pad_rank, to_front
-from abreast_engine.rules.table import Call, batches, decomposes, ops
+from abreast_engine.rules.table import Call, Shared, batches, decomposes, ops
 from abreast_engine.torch_private.decompositions import aten_names, aten_ops
 from abreast_engine.torch_private.ops import Op
 
@@ -88,10 +88,10 @@ def masked_fill_with_own_value(x: Tensor, mask: Tensor, value: Tensor) -> Any:
     return NotImplemented if value.dim() else torch.where(mask, value.to(x.device, x.dtype), x)
 
 
-@decomposes("log_sigmoid_forward")
-def log_sigmoid_forward(x: Tensor) -> tuple[Tensor, Tensor]:
-    buffer = (-x.abs()).exp()
-    return x.clamp(max=0) - buffer.log1p(), buffer
+@batches("log_sigmoid_forward")
+def log_sigmoid(call: Call) -> Any:
+    out, buffer = call.run()
+    return out, buffer if buffer.shape == out.shape else Shared(buffer)  # CUDA leaves it empty
 
 
 def _register() -> None:

@@ -117,6 +117,8 @@ def segment_reduce(
     if given is None or reduce not in _SEGMENT_STARTS or wrap_dim(axis, data.dim()) != given.dim() - 1:
         return NotImplemented
     axis, length = given.dim() - 1, data.shape[axis]
+    if given.shape[:-1] != data.shape[:axis] or not data.is_floating_point():
+        return NotImplemented
     if offsets is None:
         offsets = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0))
         if not options.get("unsafe"):

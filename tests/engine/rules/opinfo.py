@@ -127,6 +127,8 @@ def _loop(fn, inputs, dims, check):
     shared = [(x, x.detach().clone()) for x, d in zip(inputs, dims, strict=True) if d is None]
     if check == "in-place" and dims[0] is None:
         raise _NoOracle
+    if check == "gradients" and not all(x.isfinite().all() for x in inputs):
+        raise _NoOracle  # torch's formulas for tensor subclasses spread NaN differently
     results = []
     for i in range(BATCH):
         torch.default_generator.manual_seed(0)

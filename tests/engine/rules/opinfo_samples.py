@@ -19,9 +19,9 @@ ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in
 # Entries that have no loop to compare with. Those that take no tensor or do not run here are found by trying.
 NOT_COMPARABLE = {
     "random": """
-        bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place normal.number_mean
-        rand_like randint_like randn_like uniform nn.functional.dropout nn.functional.dropout2d
-        nn.functional.dropout3d nn.functional.feature_alpha_dropout.with_train
+        bernoulli cauchy exponential geometric log_normal multinomial normal normal.in_place
+        normal.number_mean rand_like randint_like randn_like uniform nn.functional.dropout
+        nn.functional.dropout2d nn.functional.dropout3d nn.functional.feature_alpha_dropout.with_train
     """,
     "uninitialised memory": "empty_like new_empty new_empty_strided resize_ resize_as_",
     "data-dependent shape": "argwhere bincount masked_select nonzero unique unique_consecutive",
@@ -74,6 +74,8 @@ def error_samples(op):
     if op.error_inputs_func is None:
         return []
     draws = _drawn(lambda: (error.sample_input for error in op.error_inputs_func(op, "cpu")), 0)
+    # Most calls with `out=` are refused for overlapping their inputs, which copying them undoes.
+    draws = [draw for draw in draws if "out" not in pytree.tree_unflatten(*draw)[1]]
     return [sample for draw in draws if (sample := _merged([draw] * BATCH, vary=False)).places]
 
 
