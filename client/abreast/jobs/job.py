@@ -1,0 +1,102 @@
+"""The caller's side of a running job."""
+
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from abreast.jobs.inputs import Source
+from abreast.jobs.pipeline import Pipeline
+from abreast.jobs.progress import ProgressBar
+from abreast.targets import Target
+
+
+class Job:
+    """Results on their way. Iterating hands each over once and forgets it; `result` keeps them all."""
+
+    def __init__(self, target: Target, source: Source, progress: bool | None) -> None:
+        self._bar = ProgressBar(source.total, progress)
+        self._pipeline = Pipeline(target, source, self._bar.advance)
+        self._reading = threading.RLock()
+        self._kept: list[Any] = []
+        self._kept_all = False
+        self._unread: deque[tuple[int, Any]] = deque()
+        self._fetched = 0
+        self._streamed = False
+        self._reordered = False
+        weakref.finalize(self, self._pipeline.cancel)
+
+    def result(self, timeout: float | None = None, return_exceptions: bool = False) -> list[Any]:
+        """Every result, in input order. Raises the first error, unless errors are to be returned."""
+        if self._streamed:
+            raise RuntimeError("iterating has consumed this job's results: keep them, or use result() alone")
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._reading:
+            checked = 0
+            while True:
+                if not return_exceptions:
+                    for outcome in self._kept[checked:]:
+                        if isinstance(outcome, Exception):
+                            raise outcome
+                    checked = len(self._kept)
+                if (chunk := self._fetch(True, deadline)) is None:
+                    self._kept_all = True
+                    return list(self._kept)
+                self._kept += chunk[1]
+
+    def __iter__(self) -> Iterator[Any]:
+        """The results in input order, as they arrive."""
+        for _, outcome in self._outcomes(in_order=True):
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome
+
+    def as_completed(self, return_exceptions: bool = False) -> Iterator[tuple[int, Any]]:
+        """(index, result) pairs, as they arrive."""
+        for index, outcome in self._outcomes(in_order=False):
+            if isinstance(outcome, Exception) and not return_exceptions:
+                raise outcome
+            yield index, outcome
+
+    def cancel(self) -> bool:
+        """Stops the job. False if it had finished already."""
+        self._bar.close()
+        return self._pipeline.cancel()
+
+    def cancelled(self) -> bool:
+        return self._pipeline.cancelled()
+
+    def done(self) -> bool:
+        return self._pipeline.done()
+
+    def _outcomes(self, in_order: bool) -> Iterator[tuple[int, Any]]:
+        if self._kept_all:
+            yield from enumerate(self._kept)
+            return
+        if in_order and self._reordered:
+            raise RuntimeError("as_completed() has taken results out of order: go on with as_completed()")
+        self._streamed, self._reordered = True, not in_order
+        self._pipeline.bounded = True
+        self._unread += enumerate(self._kept)
+        self._kept = []
+        while True:
+            if self.cancelled():
+                self._unread.clear()
+            if not self._unread:
+                if (chunk := self._fetch(in_order, None)) is None:
+                    return
+                self._unread += enumerate(chunk[1], chunk[0])
+            yield self._unread.popleft()
+
+    def _fetch(self, in_order: bool, deadline: float | None) -> tuple[int, list[Any]] | None:
+        chunk = self._pipeline.next_chunk(self._fetched if in_order else None, deadline)
+        if chunk is None:
+            self._bar.close()
+            return None
+        for index, outcome in enumerate(chunk[1], chunk[0]):
+            if isinstance(outcome, Exception):
+                outcome.add_note(f"raised by example {index}")
+        self._fetched += len(chunk[1])
+        return chunk
