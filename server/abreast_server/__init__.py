@@ -1,1 +1,5 @@
-"""Serves functions written for one example, in batches."""
+"""Serve functions written for one example; callers' requests run together as batches."""
+
+from abreast_server.service import Service
+
+__all__ = ["Service"]

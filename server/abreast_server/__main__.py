@@ -1,0 +1,3 @@
+from abreast_server.cli import main
+
+main()

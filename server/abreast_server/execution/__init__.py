@@ -1,0 +1,1 @@
+"""What happens inside a worker: decode, run, encode. Only this part of the server imports torch."""

@@ -1,0 +1,83 @@
+"""The front: admits requests to the queues of its worker pools. It knows neither torch nor HTTP."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+from abreast_server.blobs import BlobStore
+from abreast_server.metrics import Metrics
+from abreast_server.replies import Refusal, missing_reply
+from abreast_server.scheduler import Ticket
+from abreast_server.settings import Settings
+from abreast_server.workers.messages import AppSource, Assignment, FunctionInfo
+from abreast_server.workers.pool import Pool
+from abreast_server.workers.process import ProcessWorker, Worker
+
+
+class Front:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        self.blobs = BlobStore(settings.cache_bytes)
+        self._served: Pool | None = None
+        self._submitted: Pool | None = None
+
+    @contextlib.asynccontextmanager
+    async def running(self, app: AppSource | None) -> AsyncIterator[None]:
+        """Starts the app's workers without waiting for them, and stops every worker at the end."""
+        self._submitted = self._pool(None)
+        if app is not None:
+            self._served = self._pool(app)
+            self._served.start()
+        try:
+            yield
+        finally:
+            pools = [pool for pool in (self._served, self._submitted) if pool]
+            self._served = self._submitted = None
+            await asyncio.gather(*(pool.stop() for pool in pools))
+
+    async def started(self) -> None:
+        """Waits until every function has answered its example. Raises StartError if the app cannot load."""
+        if self._served:
+            await self._served.started()
+
+    @property
+    def functions(self) -> dict[str, FunctionInfo]:
+        return self._served.functions if self._served else {}
+
+    @property
+    def ready(self) -> bool:
+        return self._served.alive > 0 if self._served else self._submitted is not None
+
+    def admit(self, target: str, ticket: Ticket, *, program: bool = False) -> None:
+        """Queues a request for a function's name or a program's digest, or raises Refusal.
+
+        Every codec comes through here. The body stays opaque until a worker decodes it.
+        """
+        if self._submitted is None:
+            raise Refusal("unavailable", "the service is not running; a mounted one needs its lifespan")
+        if program:
+            self.require_programs()
+            if self.blobs.get(target) is None:
+                return ticket.answer(missing_reply([target]))
+            return self._submitted.add(target, ticket)
+        if self._served is None or target not in self._served.functions:
+            served = ", ".join(self.functions) or "none"
+            raise Refusal("not_found", f"no function is named {target[:100]!r}; those served are: {served}")
+        return self._served.add(target, ticket)
+
+    def require_programs(self) -> None:
+        if not self.settings.programs:
+            raise Refusal("forbidden", "this server runs no submitted functions: call a served one by name")
+
+    def _pool(self, app: AppSource | None) -> Pool:
+        settings = self.settings
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = settings.threads or max(cores // settings.workers, 1)
+
+        def new_worker(index: int) -> Worker:
+            limits = settings.request_examples, settings.cache_bytes
+            return ProcessWorker(Assignment(app, index, settings.device, threads, *limits))
+
+        return Pool(new_worker, settings, self.metrics, self.blobs if app is None else None)

@@ -1,0 +1,87 @@
+"""The routes that FastAPI answers: listing, probes, metrics and docs."""
+
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import RedirectResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from abreast_server.front import Front
+from abreast_server.http.access import Access
+from abreast_server.http.openapi import with_example_routes
+from abreast_server.replies import Reply, error_reply
+
+PUBLIC_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"})
+_CODES = {404: "not_found", 405: "method_not_allowed"}
+
+
+def build_api(front: Front, access: Access) -> FastAPI:
+    api = FastAPI(title="Abreast", version=version("abreast"), openapi_url=None, redirect_slashes=False)
+
+    @api.get("/v1/functions")
+    async def list_functions() -> Response:
+        """Each served function, with its tier, its schemas and an example request."""
+        functions = [
+            {
+                "name": name,
+                "description": info.description,
+                "tier": info.tier,
+                "request_schema": info.request_schema,
+                "result_schema": info.result_schema,
+                "example": info.example,
+            }
+            for name, info in front.functions.items()
+        ]
+        return _json({"functions": functions})
+
+    @api.get("/health/live")
+    async def live() -> Response:
+        """The front is answering."""
+        return _json({"status": "live"})
+
+    @api.get("/health/ready")
+    async def ready() -> Response:
+        """A worker is up, and every function has answered its example there."""
+        return (
+            _json({"status": "ready"})
+            if front.ready
+            else _response(error_reply("unavailable", "no worker is up"))
+        )
+
+    @api.get("/metrics")
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(front.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @api.get("/openapi.json", include_in_schema=False)
+    async def openapi(request: Request) -> Response:
+        # The docs page fetches this without a key, and the functions' names and examples are not public.
+        functions = front.functions if access.has_key(dict(request.headers.raw)) else {}
+        document = with_example_routes(api.openapi(), functions, bool(front.settings.api_key))
+        return _json({**document, "servers": [{"url": request.scope.get("root_path") or "/"}]})
+
+    @api.get("/docs", include_in_schema=False)
+    async def docs() -> Response:
+        return get_swagger_ui_html(openapi_url="openapi.json", title="Abreast")
+
+    @api.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("docs")
+
+    @api.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        return _response(error_reply(_CODES.get(error.status_code, "bad_request"), error.detail))
+
+    return api
+
+
+def _json(content: Any) -> Response:
+    return _response(Reply(msgspec.json.encode(content)))
+
+
+def _response(reply: Reply) -> Response:
+    return Response(reply.body, reply.status, media_type="application/json")

@@ -1,0 +1,1 @@
+"""Worker processes, their supervision, and the channel between them and the front."""

@@ -1,0 +1,67 @@
+"""A worker process's entry point: load, say hello, then run one batch after another."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from io import BufferedReader
+
+import msgspec
+
+from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, frame
+
+
+def main(channel_fd: int, lifeline_fd: int) -> None:
+    for fd in (channel_fd, lifeline_fd):
+        os.set_inheritable(fd, False)
+    threading.Thread(target=_end_with_front, args=(lifeline_fd,), daemon=True).start()
+    channel = socket.socket(fileno=channel_fd)
+    incoming = channel.makefile("rb")
+    assignment = msgspec.msgpack.decode(_read_message(incoming), type=Assignment)
+    try:
+        # Slow, since it imports torch: the lifeline is watched by now.
+        from abreast_server.execution.executor import Executor
+
+        executor = Executor(assignment)
+        hello = frame(Hello(executor.functions))
+    except BaseException:
+        channel.sendall(frame(Hello(error=traceback.format_exc())))
+        return
+    channel.sendall(hello)
+    decode = msgspec.msgpack.Decoder(Work).decode
+    while True:
+        work = decode(_read_message(incoming))
+        blobs = {digest: _read(incoming, size) for digest, size in work.blob_sizes.items()}
+        channel.sendall(frame(executor.run(work, blobs)))
+
+
+def _read_message(incoming: BufferedReader) -> bytearray:
+    return _read(incoming, LENGTH.unpack(_read(incoming, LENGTH.size))[0])
+
+
+def _read(incoming: BufferedReader, size: int) -> bytearray:
+    buffer = bytearray(size)
+    if incoming.readinto(buffer) < size:
+        _end()
+    return buffer
+
+
+def _end_with_front(lifeline_fd: int) -> None:
+    with contextlib.suppress(OSError):
+        os.read(lifeline_fd, 1)
+    _end()
+
+
+def _end() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)  # the worker leads its own group
+
+
+if __name__ == "__main__":
+    try:
+        main(*map(int, sys.argv[1:]))
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)  # the app's threads must not keep a broken worker alive
