@@ -6,14 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from abreast_engine.planning.plan import Plan
 
 from abreast.wire import parts as wire
 from abreast.wire.nests import unflatten
 from abreast.wire.parts import Part, Rows
+from abreast_engine.planning.plan import Plan
 from abreast_engine.programs.nests import arguments_of
 from abreast_server.execution.codecs import jsonable
-from abreast_server.execution.loading import weights_digest
 from abreast_server.execution.schema import Schema, Stacked, field_for
 from abreast_server.execution.stacking import map_good, run_parts
 from abreast_server.service import Declaration
@@ -26,8 +25,8 @@ class ServedFunction:
     def __init__(self, name: str, declared: Declaration, device: str) -> None:
         self._declared = declared
         self.schema = Schema(declared.preprocess or declared.fn, declared.example)
-        self._weights = weights_digest(declared.fn)
         self._plan = Plan(declared.fn, device=device, tier=declared.tier, follow_weights=False)
+        self._weights = self._plan.weights_digest()
         (self._result,) = self._run_conformed([copy.deepcopy(arguments_of(declared.example))])
         if isinstance(self._result, Exception):
             raise RuntimeError(f"{name!r} fails on its own example") from self._result

@@ -1,6 +1,5 @@
 """Picks the worker's device and imports the app, the same way in every worker."""
 
-import hashlib
 import importlib
 import importlib.util
 import os
@@ -11,8 +10,6 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from abreast_engine.programs.reachable import reach
-from abreast_engine.torch_private.tensors import raw_bytes
 from abreast_server.service import Service
 from abreast_server.workers.messages import AppModule, AppSource, Assignment
 
@@ -46,17 +43,6 @@ def load_service(app: AppSource) -> Service:
             f"{app.modules[0].file} must hold one top-level Service, but it holds {len(found)}"
         )
     return found.pop()
-
-
-def weights_digest(fn: object) -> str:
-    """Of the dense tensors that the function can reach, in no particular order."""
-    tensors = [item for item in reach([fn]).values() if type(item) in (torch.Tensor, torch.nn.Parameter)]
-    dense = [
-        each for each in tensors if each.layout is torch.strided and not (each.is_meta or each.is_quantized)
-    ]
-    return hashlib.sha256(
-        b"".join(sorted(hashlib.sha256(raw_bytes(each)).digest() for each in dense))
-    ).hexdigest()
 
 
 def _import(module: AppModule) -> ModuleType:

@@ -1,0 +1,133 @@
+import itertools
+import threading
+from concurrent.futures import CancelledError
+
+import numpy as np
+import pytest
+import torch
+from tests.oracle import assert_same, loop
+from tests.servers import wait_until
+
+from abreast import Client, submit
+from abreast.jobs.pipeline import CHUNKS_AHEAD, LARGEST_CHUNK
+
+weight = torch.randn(6, 3)
+
+
+def project(x):
+    return (x @ weight).tanh()
+
+
+def pick(index):
+    return weight[index]
+
+
+@pytest.mark.parametrize("container", [lambda xs: xs, list, iter], ids=["tensor", "list", "iterator"])
+def test_a_job_runs_in_process_without_a_url(container):
+    xs = torch.randn(200, 6)
+    assert_same(submit(project, container(xs)).result(), loop(project, xs))
+
+
+def test_tuples_are_argument_lists_and_arrays_stay_arrays():
+    def scale(x, by):
+        return torch.from_numpy(x) * by
+
+    examples = list(zip(np.random.rand(5, 2), range(5), strict=True))
+    assert_same(submit(scale, iter(examples)).result(), loop(scale, examples))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "remedy"),
+    [
+        ("text", r"\[inputs\]"),
+        (b"bytes", r"\[inputs\]"),
+        ({"x": [1]}, "dict of columns"),
+        ((torch.ones(3), torch.ones(3)), r"zip\(X, Y\)"),
+        (torch.tensor(1), "no first dim"),
+        (7, "not an iterable"),
+    ],
+)
+def test_ambiguous_inputs_are_refused_with_the_remedy(inputs, remedy):
+    with pytest.raises(TypeError, match=remedy):
+        submit(project, inputs)
+
+
+def test_an_error_keeps_its_type_and_says_which_example():
+    indices = torch.tensor([0, 5, 6, 1])
+    job = submit(pick, indices)
+    with pytest.raises(IndexError, match="example 2"):
+        job.result()
+    assert_same(job.result(return_exceptions=True), loop(pick, indices))
+
+
+def test_results_stream_in_order_or_as_completed():
+    xs = torch.randn(100, 6)
+    assert_same(list(submit(project, xs)), loop(project, xs))
+    job = submit(project, xs)
+    assert_same(dict(sorted(job.as_completed())), dict(enumerate(loop(project, xs))))
+    with pytest.raises(RuntimeError, match="consumed"):
+        job.result()
+
+
+def test_an_endless_job_runs_a_bounded_way_ahead_until_cancelled():
+    counter = itertools.count()
+    job = submit(torch.neg, map(torch.tensor, counter))
+    assert [int(x) for x in itertools.islice(job, 50)] == [-n for n in range(50)]
+    wait_until(lambda: len(job._pipeline._finished) == CHUNKS_AHEAD)
+    assert job.cancel()
+    with pytest.raises(CancelledError):
+        next(iter(job))
+    assert next(counter) <= (CHUNKS_AHEAD + 3) * LARGEST_CHUNK
+
+
+def test_an_iterator_that_pauses_holds_nothing_back_and_a_timeout_loses_nothing():
+    go_on = threading.Event()
+
+    def slow():
+        yield from torch.arange(3)
+        go_on.wait()
+        yield torch.tensor(3)
+
+    job = submit(torch.neg, slow())
+    with pytest.raises(TimeoutError):
+        job.result(timeout=0.05)
+    results = iter(job)
+    assert [next(results) for _ in range(3)] == [0, -1, -2]
+    go_on.set()
+    assert list(results) == [-3]
+
+
+def test_an_iterator_may_reuse_its_buffer_or_fail():
+    def refill():
+        buffer = torch.zeros(1)
+        for _ in range(100):
+            yield buffer.add_(1)
+        raise OSError("disk")
+
+    results = []
+    with pytest.raises(OSError, match="disk"):
+        results.extend(submit(torch.neg, refill()))
+    assert results == [-n for n in range(1, 101)]
+
+
+def test_a_job_and_a_handle_are_snapshots():
+    model, xs = torch.nn.Linear(6, 2).requires_grad_(False), torch.randn(100, 6)
+    expected = loop(model, xs)
+    with Client() as client:
+        handle, job = client.register(model, xs[0]), client.submit(model, xs)
+        model.weight.zero_()
+        assert_same(client.submit(handle, xs).result(), expected)
+    assert_same(job.result(), expected)
+
+
+def test_a_job_of_known_length_finishes_unread():
+    job = submit(torch.neg, torch.arange(CHUNKS_AHEAD * LARGEST_CHUNK))
+    wait_until(job.done)
+    assert not job.cancel()
+    assert torch.equal(torch.stack(job.result()), -torch.arange(CHUNKS_AHEAD * LARGEST_CHUNK))
+
+
+def test_no_inputs_and_progress(capsys):
+    assert submit(project, []).result() == []
+    submit(project, torch.randn(40, 6), progress=True).result()
+    assert "40/40 examples" in capsys.readouterr().err

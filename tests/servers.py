@@ -1,0 +1,101 @@
+"""Starts real servers on loopback, for tests and benchmarks."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+SERVE = [sys.executable, "-m", "abreast_server", "serve"]
+
+
+def environment(**extra):
+    """This process's environment, without any Abreast settings of the person who runs the tests."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("ABREAST_")} | extra
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+class Server:
+    def __init__(self, process, log_path, http):
+        self.process, self._log_path, self.http = process, log_path, http
+        self.url = None
+
+    def log(self):
+        return self._log_path.read_text()
+
+    def wait_for_log(self, pattern):
+        def found():
+            running = self.process.poll() is None
+            match = re.search(pattern, self.log())
+            assert match or running, f"the server has exited:\n{self.log()}"
+            return match
+
+        return wait_until(found)
+
+    def call(self, name, headers=None, /, **arguments):
+        return self.http.post(f"/v1/functions/{name}", json=arguments, headers=headers)
+
+    @contextlib.contextmanager
+    def held_up(self, name, **arguments):
+        """Threads to send requests from, while the worker is inside a call that has logged "pausing"."""
+        pauses = self.log().count("pausing")
+        with ThreadPoolExecutor(32) as threads:
+            threads.submit(self.call, name, **arguments)
+            wait_until(lambda: self.log().count("pausing") > pauses)
+            yield threads
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+
+    def workers(self):
+        listing = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True, text=True)
+        return [int(pid) for pid in listing.stdout.split()]
+
+
+@contextlib.contextmanager
+def running(command, ready, **env):
+    """Any server that prints its URL, and then a line that matches `ready`."""
+    key = env.get("ABREAST_API_KEY")
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    with tempfile.NamedTemporaryFile() as log, httpx.Client(timeout=90, headers=headers) as http:
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment(**env))
+        try:
+            server = Server(process, Path(log.name), http)
+            server.url = http.base_url = server.wait_for_log(r"http://127\.0\.0\.1:\d+").group()
+            server.wait_for_log(ready)
+            yield server
+        finally:
+            process.terminate()
+            try:
+                process.wait(10)
+            finally:
+                process.kill()
+                process.wait()
+
+
+def serve(*arguments, port=0, **env):
+    """`abreast serve ARGUMENTS`, once it is ready."""
+    return running([*SERVE, *map(str, arguments), "--port", str(port)], r"Ready\.", **env)
