@@ -1,6 +1,7 @@
 """Batch rules, one file per family of ops. Importing this package fills the registry."""
 
 from abreast_engine.rules import (  # noqa: F401
+    allowed,
     along,
     attention,
     convolution,
@@ -15,6 +16,7 @@ from abreast_engine.rules import (  # noqa: F401
     matmul,
     normalization,
     pointwise,
+    positions,
     recurrent,
     searching,
     views,

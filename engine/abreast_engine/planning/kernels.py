@@ -1,0 +1,133 @@
+"""Gives each linear layer and convolution on the CPU a second kernel, fused with the steps that follow it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast_engine.planning.choosing import Contest
+from abreast_engine.planning.simplifying import consumers, producers, reshape_step, rewritten, simplified
+from abreast_engine.planning.weights import constant_of, has_fixed_weights
+from abreast_engine.programs.graph import Graph, Step, Value
+from abreast_engine.torch_private import onednn
+from abreast_engine.torch_private.ops import direct_call
+
+aten = torch.ops.aten
+
+_FUSABLE = (aten.relu.default, aten.gelu.default, aten.silu.default, aten.tanh.default, aten.add.Tensor)
+
+
+class Layer:
+    """A linear layer or convolution; then perhaps a sum with a second operand; then perhaps an activation."""
+
+    def __init__(self, layer: Step, adds: bool, activation: Step | None) -> None:
+        self.layer, self.adds, self.activation = layer, adds, activation
+        self.__name__ = layer.op.__name__
+        self._weights = [constant_of(layer.named(name)) for name in ("weight", "bias")]
+        self._op, self._options = direct_call(layer.op), layer.args[3:]
+        self._candidates: list[Callable[..., Any]] = [self._onednn_on_first_use, self._plain]
+        shape, kind = layer.args[1].shape, activation and activation.op
+        self.contest = _contest(layer.op, shape, repr(self._options), adds, kind)
+
+    def __call__(self, x: Tensor, *other: Tensor) -> Any:
+        size = x.numel()
+        return self.contest.run(self._candidates, size, x, *other) if size else self._plain(x, *other)
+
+    def _plain(self, x: Tensor, other: Tensor | None = None) -> Any:
+        out = self._op(x, *self._weights, *self._options)
+        if other is not None:
+            out = out.add_(other)
+        return self.activation.op(out, **self.activation.kwargs) if self.activation else out
+
+    def _onednn_on_first_use(self, *operands: Tensor) -> Any:
+        weight, bias = self._weights
+        assert weight is not None
+        activation = _onednn_name(self.activation)
+        if self.layer.op is aten.linear.default:
+            self._candidates[0] = onednn.linear(weight, bias, activation, self.adds)
+        else:
+            options = tuple(self.layer.named(name) for name in ("padding", "stride", "dilation", "groups"))
+            self._candidates[0] = onednn.convolution(weight, bias, options, activation, self.adds)
+        return self._candidates[0](*operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _contest(*kind: Any) -> Contest:
+    """Layers of one kind and size share their timings."""
+    return Contest(2)
+
+
+def _onednn_name(activation: Step | None) -> tuple[str, str]:
+    if activation is None:
+        return "none", ""
+    name = activation.op.overloadpacket.__name__
+    return ("swish" if name == "silu" else name), activation.named("approximate") if name == "gelu" else ""
+
+
+def with_kernels(graph: Graph, device: torch.device) -> Graph:
+    if device.type != "cpu" or not onednn.available():
+        return graph
+    graph = simplified(_reshapes_last(graph), device)
+    users = consumers(graph)
+    layers: dict[Value, Step] = {}  # by result, if nothing else reads it
+
+    def fuse(step: Step) -> tuple[list[Step], list[Value]] | None:
+        step = _started(step) or _extended(step, layers) or step
+        if isinstance(step.op, Layer) and len(users.get(step.result, ())) == 1:
+            layers[step.result] = step
+        return [step], step.outputs
+
+    return simplified(rewritten(graph, fuse), device)
+
+
+def _started(step: Step) -> Step | None:
+    if not has_fixed_weights(step) or step.result.dtype is not torch.float32 or 0 in step.args[1].shape:
+        return None
+    if step.args[1].ndim != (2 if step.op is aten.linear.default else 4) or step.args[0].ndim < 2:
+        return None
+    return Step(Layer(step, False, None), step.args[:1], {}, step.result, step.line)
+
+
+def _extended(step: Step, layers: dict[Value, Step]) -> Step | None:
+    """The layer that feeds `step`, with `step` made part of it."""
+    fed = [x for x in step.inputs if x in layers and layers[x].op.activation is None]
+    if step.op not in _FUSABLE or not fed:
+        return None
+    before = layers[fed[-1]]
+    layer = before.op
+    if step.op is aten.add.Tensor:
+        others = [x for x in step.inputs if x is not fed[-1]]
+        if (
+            layer.adds
+            or step.kwargs
+            or [(x.dtype, x.shape) for x in others] != [(fed[-1].dtype, fed[-1].shape)]
+        ):
+            return None
+        return Step(Layer(layer.layer, True, None), (*before.args, *others), {}, step.result, before.line)
+    if layer.adds and (layer.layer.op is aten.linear.default or step.op is not aten.relu.default):
+        return None
+    return Step(Layer(layer.layer, layer.adds, step), before.args, {}, step.result, before.line)
+
+
+def _reshapes_last(graph: Graph) -> Graph:
+    """Moves reshapes past the elementwise steps that could be fused with what came before them."""
+    made_by = producers(graph)
+
+    def source_of(value: Value) -> Value:
+        step = made_by.get(value)
+        return source_of(step.args[0]) if step and step.op is aten.reshape.default else value
+
+    def move(step: Step) -> tuple[list[Step], list[Value]] | None:
+        moved = [step]
+        if step.op in _FUSABLE and all(x.shape == step.result.shape for x in step.inputs):
+            shapes = {source_of(x).shape for x in step.inputs}
+            if len(shapes) == 1 and step.result.shape not in shapes:
+                inner = step.mapped(lambda x: source_of(x) if isinstance(x, Value) else x)
+                inner.result = Value(step.result.dtype, shapes.pop())
+                moved = [inner, reshape_step(inner.result, step.result, step.line)]
+        made_by.update((value, each) for each in moved for value in each.outputs)
+        return moved, step.outputs
+
+    return rewritten(graph, move)

@@ -1,0 +1,147 @@
+"""Runs a program's stages on groups of examples, packing and unpacking values between them."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from abreast_engine.planning.simplifying import simplified
+from abreast_engine.planning.stages import Stage
+from abreast_engine.planning.staging import Mode, ragged_dim, split_into_parts
+from abreast_engine.planning.tracing import BATCH, with_shapes
+from abreast_engine.planning.weights import with_tuned_weights
+from abreast_engine.programs.graph import Graph, Shapes, Sizes, Value
+from abreast_engine.programs.sizes import Size, Symbol, evaluate
+
+_CPU_BUFFER_BYTES = 4 * 2**20  # stays in cache, and the allocator reuses it without asking the system
+_GPU_BUFFER_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """What a pipeline needs to know of one set of input shapes."""
+
+    sizes: Sizes
+    lengths: dict[Size, int]  # of each ragged dim
+    cost: float  # the share of a batch that one such example takes
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    fit: Fit
+    count: int
+    inputs: Sequence[Tensor]
+
+
+class Pipeline:
+    def __init__(self, graph: Graph, sizes: Sizes, varying: Collection[Symbol], device: torch.device) -> None:
+        graph = with_tuned_weights(simplified(with_shapes(graph, sizes, varying, device), device))
+        parts, self._shared = split_into_parts(graph)
+        values = [*graph.inputs, *(value for step in graph.steps for value in step.outputs)]
+        self._dims = {value: dim for value in values if (dim := ragged_dim(value)) is not None}
+        ragged = dict.fromkeys(value.shape[dim] for value, dim in self._dims.items())
+        self._totals = {size: Symbol(BATCH.index - 1 - number) for number, size in enumerate(ragged)}
+        self.stages = [Stage(part, sizes, self._shared, self._totals, device) for part in parts]
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
+        self._signature = Graph(graph.inputs, [], [], list(guards))
+        self._buffers = {(value.shape, value.dtype.itemsize) for value in values}
+        # Each batch reads all the weights, so a model with more of them needs larger batches to pay for that.
+        weight_bytes = sum(value.constant.nbytes for value in graph.constants if value.constant is not None)
+        self._budget = max(
+            _CPU_BUFFER_BYTES if device.type == "cpu" else _GPU_BUFFER_BYTES, weight_bytes // 8
+        )
+        last_use = {
+            value: stage for stage in self.stages for value in stage.inputs if value not in graph.outputs
+        }
+        self._spent = {stage: [x for x in stage.inputs if last_use.get(x) is stage] for stage in self.stages}
+        self._only = self._single_stage()
+
+    def fit(self, shapes: Shapes) -> Fit | None:
+        sizes = self._signature.bind(shapes)
+        if sizes is None:
+            return None
+        largest = max(
+            math.prod(evaluate(size, sizes) for size in shape) * item for shape, item in self._buffers
+        )
+        return Fit(
+            sizes, {size: evaluate(size, sizes) for size in self._totals}, max(largest, 1) / self._budget
+        )
+
+    def run(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
+        """Each group's outputs. They may be views of inputs, of constants or of other groups' outputs."""
+        if self._only is not None and len(groups) == 1:
+            stage, order = self._only
+            group = groups[0]
+            return [stage.run({**group.fit.sizes, BATCH: group.count}, *[group.inputs[i] for i in order])]
+        values = _Values(groups, self._dims, self._shared)
+        for position, value in enumerate(self._inputs):
+            values.parts[value] = [group.inputs[position] for group in groups]
+        totals = {BATCH: sum(group.count for group in groups)}
+        for size, symbol in self._totals.items():
+            totals[symbol] = sum(group.count * group.fit.lengths[size] for group in groups)
+        sizes = [{**group.fit.sizes, BATCH: group.count} for group in groups]
+        for stage in self.stages:
+            if stage.mode is Mode.GROUPED:
+                results = list(map(stage.run, sizes, *map(values.by_group, stage.inputs)))
+                values.parts.update(zip(stage.outputs, zip(*results, strict=True), strict=True))
+            else:
+                outputs = stage.run(totals, *map(values.whole, stage.inputs))
+                values.wholes.update(zip(stage.outputs, outputs, strict=True))
+            for value in self._spent[stage]:
+                values.parts.pop(value, None)
+                values.wholes.pop(value, None)
+        columns = [values.stacked(value) for value in self._outputs]
+        return [[column[index] for column in columns] for index in range(len(groups))]
+
+    def _single_stage(self) -> tuple[Stage, list[int]] | None:
+        """A shortcut for the common plan whose one stage gives exactly the outputs."""
+        if len(self.stages) != 1 or self.stages[0].mode is Mode.PACKED:
+            return None
+        stage = self.stages[0]
+        if stage.outputs != self._outputs or not self._shared.isdisjoint(stage.outputs):
+            return None
+        return stage, [self._inputs.index(value) for value in stage.inputs]
+
+
+class _Values:
+    """A value is held whole, or as one tensor per group, or both.
+
+    Whole, a ragged value has its examples end to end along its ragged dim, and any other has them along a new
+    first dim. By group, the examples are along a new first dim, unless the group shares the value.
+    """
+
+    def __init__(self, groups: Sequence[Group], dims: dict[Value, int], shared: Collection[Value]) -> None:
+        self.groups, self.dims, self.shared = groups, dims, shared
+        self.wholes: dict[Value, Tensor] = {}
+        self.parts: dict[Value, Sequence[Tensor]] = {}
+
+    def whole(self, value: Value) -> Tensor:
+        if value not in self.wholes:
+            parts, dim = self.stacked(value), self.dims.get(value)
+            if dim is not None:  # [B, ..., L, ...] -> [..., B * L, ...]
+                parts = [part.movedim(0, dim).flatten(dim, dim + 1) for part in parts]
+            self.wholes[value] = torch.cat(list(parts), dim or 0) if len(parts) > 1 else parts[0]
+        return self.wholes[value]
+
+    def by_group(self, value: Value) -> Sequence[Tensor]:
+        if value not in self.parts:
+            whole, dim = self.wholes[value], self.dims.get(value)
+            if dim is None:
+                self.parts[value] = whole.split_with_sizes([group.count for group in self.groups])
+            else:
+                shapes = [(group.count, group.fit.lengths[value.shape[dim]]) for group in self.groups]
+                pieces = whole.split_with_sizes([count * length for count, length in shapes], dim)
+                self.parts[value] = [
+                    piece.unflatten(dim, shape).movedim(dim, 0)
+                    for piece, shape in zip(pieces, shapes, strict=True)
+                ]
+        return self.parts[value]
+
+    def stacked(self, value: Value) -> Sequence[Tensor]:
+        if value.constant is None and value not in self.shared:
+            return self.by_group(value)
+        parts = self.parts[value] if value.constant is None else [value.constant] * len(self.groups)
+        return [part.expand(group.count, *part.shape) for part, group in zip(parts, self.groups, strict=True)]

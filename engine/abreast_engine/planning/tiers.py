@@ -1,0 +1,180 @@
+"""Sends each example of one snapshot to the fastest tier that gives it what a direct call would."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from abreast_engine.batching.events import Event, watch
+from abreast_engine.errors import CaptureError, ImpureError
+from abreast_engine.planning.blocks import Block
+from abreast_engine.planning.eager import Results, run_under_vmap
+from abreast_engine.planning.runner import Runner
+from abreast_engine.planning.sharing import runner_for
+from abreast_engine.programs import nests
+from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.capture import Call, Expected, Path
+from abreast_engine.programs.paths import Paths
+from abreast_engine.programs.purity import Trial
+
+Tier = Literal["auto", "plan", "vmap", "loop"]
+
+# Past either limit no more paths are captured, so a stream of new shapes cannot hold work up.
+MAX_PATHS = 16
+MAX_CAPTURE_SECONDS = 20.0
+MAX_REPEATS = 4  # of one decision within a path; past it, eager splitting is cheaper than a path per count
+_MAX_EVENTS = 32
+
+
+@dataclass(slots=True)
+class Routed:
+    results: list[Results] = field(default_factory=list)
+    writes: list[tuple[list[int], Block]] = field(
+        default_factory=list
+    )  # positions of arguments, their new values
+    direct: list[int] = field(default_factory=list)  # rows to call the function on, one by one
+    ran_python: bool = False
+
+
+class Tiers:
+    def __init__(
+        self, fn: Callable[..., Any], device: torch.device | None, tier: Tier, copy_tensors: bool
+    ) -> None:
+        self.paths = Paths(fn, max_repeats=MAX_REPEATS, copy_tensors=copy_tensors)
+        self.runners: dict[Path, Runner] = {}
+        self.device, self.strict = device, tier == "plan"
+        chosen = f'tier="{tier}" was asked for'
+        self.not_planned: str | None = (
+            chosen if tier in ("vmap", "loop") else None
+        )  # why some examples are not
+        self.not_batched: str | None = chosen if tier == "loop" else None
+        self.impure = False
+        self.events: dict[Event, None] = {}
+        self.can_capture = tier in ("auto", "plan")
+        self._trial: Trial | None = None  # the first that succeeded
+        self._vmap_checked = False
+
+    def route(self, outline: nests.Outline, blocks: list[Block], routed: Routed) -> None:
+        """Raises ImpureError, after which every example must be a direct call of the original function."""
+        for path in self.paths.known.get(outline, ()):
+            blocks = self._run_path(path, blocks, routed)
+        while blocks and (self.can_capture or self._trial is None):
+            call = Call(outline, blocks[0].example())
+            trial = self.paths.trial(call)
+            if trial.error is not None:
+                blocks = _without_first(blocks, routed)
+                continue
+            self._trial = self._trial or trial
+            if path := self._capture(call, trial):
+                row = blocks[0].rows[0]
+                blocks = self._run_path(path, blocks, routed)
+                if any(
+                    row in block.rows for block in blocks
+                ):  # a near-tie that falls the other way in a batch
+                    blocks = _without_first(sorted(blocks, key=lambda block: row not in block.rows), routed)
+            else:
+                break
+        for block in blocks:
+            self._run_unplanned(outline, block, routed)
+
+    def become_impure(self, error: ImpureError) -> None:
+        if self.strict:
+            raise error
+        self.not_planned = self.not_batched = str(error)
+        self.impure = True
+        self.runners.clear()
+
+    def _run_path(self, path: Path, blocks: list[Block], routed: Routed) -> list[Block]:
+        if not blocks:
+            return blocks
+        outcomes = self.runners[path].run(blocks)
+        count = len(path.kinds)
+        for block in outcomes.done:
+            leaves = list(map(torch.Tensor.to, block.tensors, path.devices))
+            routed.results.append(Results(path.outline, Block(block.rows, leaves)))
+            if path.written:
+                routed.writes.append((path.written, Block(block.rows, block.tensors[count:])))
+        routed.direct += outcomes.failed  # for the function's own error, or its own handling of it
+        return outcomes.missed
+
+    def _capture(self, call: Call, trial: Trial) -> Path | None:
+        if not self.can_capture:
+            return None
+        path = None
+        try:
+            if not call.tensors:
+                raise CaptureError("its examples hold no tensor or number")
+            if self.paths.captures >= MAX_PATHS or self.paths.seconds > MAX_CAPTURE_SECONDS:
+                self._stop_capturing()
+                raise CaptureError(
+                    self.not_planned or f"its examples take over {self.paths.captures} paths through it"
+                )
+            path = self.paths.capture(call, trial)
+            self.runners[path] = runner_for(path, self.device or path.device)
+        except CaptureError as error:
+            if self.strict or isinstance(error, ImpureError):
+                raise
+            self.not_planned = str(error)
+            if not self.runners and all(size > 1 for tensor in call.tensors for size in tensor.shape):
+                self._stop_capturing()  # only a very short example is likely to be a case apart
+        return path
+
+    def _stop_capturing(self) -> None:
+        """Paths that depend on values go too: trying each in turn would cost more than it saves."""
+        self.can_capture = False
+        for paths in self.paths.known.values():
+            paths[:] = [path for path in paths if not path.has_conditions]
+        self.runners = {path: runner for path, runner in self.runners.items() if not path.has_conditions}
+
+    def _run_unplanned(self, outline: nests.Outline, block: Block, routed: Routed) -> None:
+        routed.ran_python = True
+        if self.not_batched is None and len(block) > 1 and block.tensors:
+            try:
+                results, failed = self._run_under_vmap(outline, block)
+            except ImpureError:
+                raise
+            except Exception as error:
+                self.not_batched = str(error).partition("\n")[0]
+            else:
+                routed.results += results
+                routed.direct += failed
+                return
+        routed.direct += block.rows.tolist()
+
+    def _run_under_vmap(self, outline: nests.Outline, block: Block) -> tuple[list[Results], list[int]]:
+        assert self._trial is not None
+        if np.ndarray in nests.leaf_kinds(outline):
+            raise CaptureError("it takes NumPy arrays")
+        if not self._vmap_checked and self.paths.watch.may_have_effects:
+            raise CaptureError("it may use chance, the clock or I/O on a path that has not been watched")
+        with watch() as events:
+            results, failed = run_under_vmap(
+                self.paths.snapshot.fn, outline, block, self._trial.uses_autograd
+            )
+        self.events = dict.fromkeys([*self.events, *events][:_MAX_EVENTS] if not self.events else self.events)
+        if not self._vmap_checked:
+            self._check(outline, block, results, failed)
+        return results, failed
+
+    def _check(self, outline: nests.Outline, block: Block, results: list[Results], failed: list[int]) -> None:
+        """Compares the first example that the function does not raise on with a direct call."""
+        row = int(results[0].block.rows[0]) if results else failed[0]
+        call = Call(outline, block.example(block.rows.tolist().index(row)))
+        trial = self.paths.trial(call)
+        if results and trial.error is None:
+            expected = Expected.of(trial, call)
+            actual = results[0].block.example()
+            if expected.outline == results[0].outline and agree(
+                actual, expected.results, values=not trial.draws
+            ):
+                self._vmap_checked = True
+                return
+        if results or trial.error is None:
+            raise CaptureError("under vmap it gave another outcome than a direct call")
+
+
+def _without_first(blocks: list[Block], routed: Routed) -> list[Block]:
+    routed.direct.append(int(blocks[0].rows[0]))
+    return ([blocks[0][1:]] if len(blocks[0]) > 1 else []) + blocks[1:]

@@ -1,0 +1,194 @@
+"""Captures the path that one example takes through a function, and checks it against a direct call."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from abreast_engine.errors import CaptureError, user_line
+from abreast_engine.programs import nests
+from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.codegen import compile_graph
+from abreast_engine.programs.deciding import DecidingRecorder, Source
+from abreast_engine.programs.graph import Graph, expect, shapes_of
+from abreast_engine.programs.program import Program, program_of
+from abreast_engine.programs.purity import Trial
+from abreast_engine.programs.snapshot import Snapshot
+from abreast_engine.programs.standins import StandIns
+from abreast_engine.torch_private.tracing import replaying, tracing_with
+
+
+@dataclass(frozen=True)
+class Call:
+    """One example, split into what selects a program and what the program takes."""
+
+    outline: nests.Outline
+    tensors: list[Tensor]
+
+    def arguments(self) -> tuple[Any, ...]:
+        """A copy that the function may change."""
+        tensors = [x.detach().clone(memory_format=torch.contiguous_format) for x in self.tensors]
+        kinds = nests.leaf_kinds(self.outline)
+        arguments: tuple[Any, ...] = nests.rebuild(self.outline, map(nests.from_tensor, tensors, kinds))
+        return arguments
+
+
+@dataclass(eq=False)
+class Path:
+    """One way through a function. The program's outputs are the result's leaves, then the inputs it changed."""
+
+    program: Program
+    weights: dict[str, Tensor]
+    signature: Graph  # the inputs and their guards, without steps
+    outline: nests.Outline  # of the result
+    kinds: list[type]
+    devices: list[torch.device]  # of the result's leaves
+    written: list[int]  # the inputs that the function changes
+    device: torch.device  # where the function computes
+    has_conditions: bool
+
+    def accepts(self, tensors: Sequence[Tensor]) -> bool:
+        dtypes = [value.dtype for value in self.signature.inputs]
+        return dtypes == [x.dtype for x in tensors] and self.signature.bind(shapes_of(tensors)) is not None
+
+    def result(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Any:
+        """The function's result. If `inputs` is given, the function's writes to its arguments land there."""
+        if self.written and inputs:
+            with torch.no_grad():
+                for position, changed in zip(self.written, outputs[len(self.kinds) :], strict=True):
+                    inputs[position].copy_(changed)
+        return nests.rebuild(
+            self.outline, map(nests.from_tensor, map(Tensor.to, outputs, self.devices), self.kinds)
+        )
+
+
+def capture(snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int) -> Path:
+    """Tries for the most general program first: any sizes, and Python numbers as inputs."""
+    if trial.uses_numpy and np.ndarray in nests.leaf_kinds(call.outline):
+        raise CaptureError("it computes with NumPy")
+    expected = Expected.of(trial, call)
+    problems: list[CaptureError] = []
+    for symbolic, lazy_numbers in ((True, True), (True, False), (False, True), (False, False)):
+        try:
+            graph, outline, written = _trace(snapshot, call, trial, max_repeats, symbolic, lazy_numbers)
+            return _checked_path(graph, outline, written, call, expected)
+        except _Retry as retry:
+            problems.append(CaptureError(str(retry)))
+    raise problems[-1]
+
+
+class _Retry(Exception):
+    """A less general trace may not have this problem."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    outline: nests.Outline
+    results: list[Tensor]
+    arguments: list[Tensor]  # after the call
+
+    @classmethod
+    def of(cls, trial: Trial, call: Call) -> "Expected":
+        results: list[Any] = []
+        arguments: list[Any] = []
+        with contextlib.suppress(nests.Opaque):
+            if nests.flatten(trial.arguments, arguments) == call.outline:
+                return cls(
+                    _flatten_result(trial.result, results),
+                    list(map(nests.as_tensor, results)),
+                    list(map(nests.as_tensor, arguments)),
+                )
+        raise CaptureError(
+            "it changes the structure of its arguments, or returns a value that no tensor holds"
+        )
+
+
+def _flatten_result(result: Any, leaves: list[Any]) -> nests.Outline:
+    try:
+        return nests.flatten(result, leaves, StandIns.claim)
+    except (nests.Opaque, RecursionError) as error:
+        raise CaptureError(f"it returns {error}") from None
+
+
+def _trace(
+    snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int, symbolic: bool, lazy_numbers: bool
+) -> tuple[Graph, nests.Outline, list[int]]:
+    kinds = nests.leaf_kinds(call.outline)
+    recorder = DecidingRecorder(_device_of(call.tensors), snapshot.frozen, max_repeats)
+    stand_ins = StandIns(lazy_numbers=lazy_numbers)
+    recorder.arrays = stand_ins.arrays
+    inputs = [
+        recorder.input_like(
+            x.detach(), Source.NUMBER if kind in nests.NUMBER_DTYPES else Source.TENSOR, symbolic=symbolic
+        )
+        for x, kind in zip(call.tensors, kinds, strict=True)
+    ]
+    autograd = torch.enable_grad() if trial.uses_autograd else replaying()
+    results: list[Any] = []
+    try:
+        with tracing_with(recorder), autograd:
+            with stand_ins:
+                result = snapshot.fn(*nests.rebuild(call.outline, map(stand_ins.for_leaf, inputs, kinds)))
+            outline = _flatten_result(result, results)
+            outputs = [leaf if isinstance(leaf, Tensor) else nests.as_tensor(leaf) for leaf in results]
+        written = [position for position, x in enumerate(inputs) if recorder.memory.was_written(x)]
+        graph = recorder.graph(outputs + [inputs[position] for position in written])
+    except Exception as error:
+        refusal = next(iter(stand_ins.refusals + recorder.refusals), None)
+        raise refusal or _Retry(_describe(error)) from None
+    for refusal in stand_ins.refusals + recorder.refusals:
+        raise refusal
+    return graph, outline, written
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, CaptureError):
+        return str(error)
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    message = str(error).partition("\n")[0][:200]
+    return f"tracing it failed at {user_line(trace and trace.tb_frame)} ({type(error).__name__}: {message})"
+
+
+def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+    return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+
+
+def _checked_path(
+    graph: Graph, outline: nests.Outline, written: list[int], call: Call, expected: Expected
+) -> Path:
+    program, weights = program_of(graph)
+    device = _device_of([*call.tensors, *weights.values()])
+    replay = program.graph(weights, device)
+    sizes = replay.bind(shapes_of(call.tensors))
+    try:
+        with replaying():
+            outputs = compile_graph(replay, device)(sizes, *[x.to(device) for x in call.tensors])
+    except Exception as error:
+        raise _Retry(f"its program failed ({type(error).__name__}: {error})") from None
+    if sizes is None or outputs is None or outline != expected.outline:
+        raise _Retry("its program takes another path than a direct call")
+    count = len(expected.results)
+    arguments = list(call.tensors)
+    for position, changed in zip(written, outputs[count:], strict=True):
+        arguments[position] = changed
+    if not agree(
+        outputs[:count] + arguments, expected.results + expected.arguments, values=not graph.is_random
+    ):
+        raise _Retry("its program gives another result than a direct call")
+    return Path(
+        program,
+        weights,
+        Graph(replay.inputs, [], [], replay.guards),
+        outline,
+        nests.leaf_kinds(outline),
+        [x.device for x in expected.results],
+        written,
+        device,
+        any(step.op is expect for step in graph.steps),
+    )

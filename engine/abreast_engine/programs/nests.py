@@ -1,0 +1,109 @@
+"""Splits arguments and results into a hashable outline and the leaves that vary between examples."""
+
+import dataclasses
+import enum
+from collections import OrderedDict, UserDict
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+# (kind, detail, *children). A leaf's kind is what the function sees: Tensor, ndarray, float or int.
+Outline = tuple[Any, ...]
+
+_LEAVES: dict[type, Outline] = {
+    torch.nn.Parameter: (torch.Tensor,),
+    **{kind: (kind,) for kind in (torch.Tensor, np.ndarray, float, int, np.float64, np.int64)},
+}
+_FIXED = (str, bytes, bool, type(None), enum.Enum, torch.dtype, torch.device, type)
+NUMBER_DTYPES = {float: torch.float64, np.float64: torch.float64, int: torch.int64, np.int64: torch.int64}
+
+
+class Opaque(Exception):
+    """A nest holds something that cannot be split into fixed parts and tensors."""
+
+
+def arguments_of(example: Any) -> tuple[Any, ...]:
+    return example if type(example) is tuple else (example,)
+
+
+def flatten(nest: Any, leaves: list[Any], stand_in: Any = None) -> Outline:
+    """Appends the leaves. `stand_in(item)` may claim any other item, giving its kind and its leaf."""
+    kind = type(nest)
+    if (outline := _LEAVES.get(kind)) is not None:
+        leaves.append(nest)
+        return outline
+    if kind is tuple or kind is list:
+        return (kind, None, *[flatten(item, leaves, stand_in) for item in nest])
+    if kind is dict:
+        return (dict, tuple(nest), *[flatten(item, leaves, stand_in) for item in nest.values()])
+    if stand_in is not None and (claimed := stand_in(nest)) is not None:
+        leaves.append(claimed[1])
+        return (claimed[0],)
+    if isinstance(nest, _FIXED):
+        return (None, nest)
+    if isinstance(nest, tuple) and (
+        kind is torch.Size or hasattr(kind, "_fields") or hasattr(kind, "n_fields")
+    ):
+        return (tuple, kind, *[flatten(item, leaves, stand_in) for item in nest])
+    if isinstance(nest, OrderedDict):
+        parts = [dict(nest), vars(nest)]
+        return (OrderedDict, kind, *[flatten(part, leaves, stand_in) for part in parts])
+    if _is_record(nest):
+        return (object, kind, flatten(vars(nest), leaves, stand_in))
+    raise Opaque(f"a {kind.__qualname__}, which is not a tensor, an array, a plain value or a nest of them")
+
+
+def _is_record(nest: object) -> bool:
+    if not hasattr(nest, "__dict__") or isinstance(nest, dict | list | tuple):
+        return False
+    return dataclasses.is_dataclass(nest) or isinstance(nest, SimpleNamespace | UserDict)
+
+
+def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
+    if len(outline) == 1:
+        return next(leaves)
+    kind, detail, *children = outline
+    if kind is None:
+        return detail
+    items = [rebuild(child, leaves) for child in children]
+    if kind is dict:
+        return dict(zip(detail, items, strict=True))
+    if detail is None:
+        return kind(items)
+    if kind is tuple:
+        return detail(*items) if hasattr(detail, "_fields") else detail(items)
+    record = detail.__new__(detail)
+    vars(record).update(items[-1])
+    if kind is OrderedDict:
+        for key, item in items[0].items():
+            OrderedDict.__setitem__(record, key, item)
+    return record
+
+
+def leaf_kinds(outline: Outline) -> list[type]:
+    if len(outline) == 1:
+        return [outline[0]]
+    return [kind for child in outline[2:] for kind in leaf_kinds(child)]
+
+
+def as_tensor(leaf: Any) -> torch.Tensor:
+    """Shares memory with the leaf where it can."""
+    if isinstance(leaf, torch.Tensor):
+        if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
+            raise Opaque("a sparse, nested or quantized tensor")
+        return leaf
+    try:
+        if isinstance(leaf, np.ndarray):
+            return torch.from_numpy(leaf if leaf.flags.carray else leaf.copy())
+        return torch.tensor(leaf, dtype=NUMBER_DTYPES[type(leaf)])
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:
+        raise Opaque(f"a value that no tensor can hold ({error})") from None
+
+
+def from_tensor(tensor: torch.Tensor, kind: type) -> Any:
+    if kind is torch.Tensor:
+        return tensor
+    return tensor.numpy(force=True) if kind is np.ndarray else kind(tensor.item())

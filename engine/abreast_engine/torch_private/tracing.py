@@ -1,0 +1,138 @@
+"""Fake tensors and symbolic shapes."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import FakeTensorMode as _FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+from abreast_engine.errors import CaptureError
+from abreast_engine.programs.sizes import Formula, Symbol, Term
+from abreast_engine.torch_private.dispatch import DispatchMode, below_autograd, pop_mode, push_mode
+
+NeedsValue = DataDependentOutputException
+NeedsShape = DynamicOutputShapeException
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+# A failed shape check is logged with its traceback as well as raised. A trace reports its own failures.
+logging.getLogger("torch._subclasses.fake_tensor").addFilter(
+    lambda record: not str(record.msg).startswith("failed while attempting to run meta")
+)
+
+_SYMPY_NAMES = {
+    "Add": "add", "Mul": "mul", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod",
+    "PythonMod": "mod", "IntTrueDiv": "truediv", "FloatTrueDiv": "truediv", "FloatPow": "pow", "Max": "max",
+    "Min": "min", "Abs": "abs", "FloorToInt": "floor", "floor": "floor", "CeilToInt": "ceil",
+    "ceiling": "ceil", "TruncToInt": "trunc", "RoundToInt": "round", "ToFloat": "float",
+    "OpaqueUnaryFn_sqrt": "sqrt", "Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt",
+    "LessThan": "le", "And": "and", "Or": "or", "Not": "not",
+}  # fmt: skip
+
+
+class FakeWorld:
+    """Tensors without data whose sizes may be symbols, and all that was assumed about those symbols."""
+
+    def __init__(self) -> None:
+        self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._mode = _FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+        self._symbols: dict[sympy.Symbol, Symbol] = {}
+        # Whether terms may be written in whichever of two equal symbols torch prefers. Not so if one of them
+        # is only known part of the way through.
+        self.merges_symbols = True
+
+    def new_size(self, symbol: Symbol, hint: int) -> Any:
+        """A size that stands for every length from 2 up; 0 and 1 stay as they are."""
+        if hint < 2:
+            return hint
+        name = self._env.create_symbol(hint, ConstantSource(f"size{symbol.index}"), DimDynamic.DYNAMIC)
+        self._symbols[name] = symbol
+        return self._env.create_symintnode(name, hint=hint)
+
+    def tensor(self, shape: Sequence[Any], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        with self._mode:
+            return torch.empty(shape, dtype=dtype, device=device)
+
+    def like(self, real: torch.Tensor) -> torch.Tensor:
+        with self._mode:
+            return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with self._mode:
+            return op(*args, **kwargs)
+
+    def term(self, number: Any) -> Term:
+        """Call once tracing is over: until then a symbol may still turn out to equal another."""
+        if not isinstance(number, SYMBOLIC):
+            plain: Term = number
+            return plain
+        return self._convert(self._merged(number.node._expr))
+
+    def assumptions(self) -> list[Term]:
+        ranges = []
+        for name in self._symbols:
+            bounds = self._env.var_to_range[name]
+            ranges.append(sympy.Le(bounds.lower, name, evaluate=False))
+            if isinstance(bounds.upper, sympy.Integer):
+                ranges.append(sympy.Le(name, bounds.upper, evaluate=False))
+        checks = [check.expr for checks in self._env.deferred_runtime_asserts.values() for check in checks]
+        merges = [sympy.Eq(name, self._env.replace(name), evaluate=False) for name in self._env.replacements]
+        facts = [*ranges, *merges, *(guard.expr for guard in self._env.guards), *checks]
+        terms = dict.fromkeys(self._convert(self._merged(fact)) for fact in facts)
+        return [term for term in terms if term is not True]
+
+    def _merged(self, expression: Any) -> Any:
+        return self._env.replace(expression) if self.merges_symbols else expression
+
+    def _convert(self, expression: Any) -> Term:
+        kind = type(expression).__name__
+        if expression in (sympy.true, sympy.false) and kind.startswith("Boolean"):
+            return bool(expression)
+        if isinstance(expression, sympy.Integer):
+            return int(expression)
+        if isinstance(expression, sympy.Number):
+            return float(expression)
+        if expression in self._symbols:
+            return self._symbols[expression]
+        if kind in ("GreaterThan", "StrictGreaterThan"):
+            return self._convert(expression.reversed)
+        args = tuple(map(self._convert, expression.args))
+        if kind in ("Pow", "PowByNatural") and isinstance(args[1], int) and 0 < args[1] <= 8:
+            return Formula("mul", args[:1] * args[1])
+        if kind not in _SYMPY_NAMES:
+            raise CaptureError(f"a size depends on the example's shape through {kind}")
+        if kind in ("And", "Or", "Max", "Min"):
+            return functools.reduce(lambda a, b: Formula(_SYMPY_NAMES[kind], (a, b)), args)
+        return Formula(_SYMPY_NAMES[kind], args)
+
+
+def hint(number: Any) -> Any:
+    """A symbolic number's value for the traced example, without assuming that it always has it."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
+@contextlib.contextmanager
+def tracing_with(mode: DispatchMode) -> Iterator[None]:
+    # The Python dispatcher prefers torch's Python kernels, which accept symbolic sizes.
+    push_mode(mode)
+    try:
+        with enable_python_dispatcher():
+            yield
+    finally:
+        pop_mode()
+
+
+@contextlib.contextmanager
+def replaying() -> Iterator[None]:
+    """No autograd and no autocast, with composite ops arriving whole. Unlike those of inference mode, the
+    tensors made are ordinary ones."""
+    with torch.no_grad(), below_autograd(), torch._C._DisableAutocast():
+        yield
