@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from abreast_engine.torch_private.dispatch import op_of
 from abreast_engine.torch_private.ops import Op, OpPacket
 
 # rule(in_dims, *args, **kwargs) -> (out, out_dims). `in_dims` has one item per positional argument: its
@@ -38,7 +39,7 @@ def register_rule(op: Op | OpPacket) -> Callable[[Rule], Rule]:
     """Makes the decorated function the batch rule of `op`."""
 
     def register(rule: Rule) -> Rule:
-        for overload in overloads(op):
+        for overload in overloads(op_of(op)):
             entry(overload).rule = rule
         return rule
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.tensor import broadcast, memory_of
-from abreast_engine.torch_private.dispatch import using_keys
 from abreast_engine.torch_private.ops import Op
 
 # Once this many shapes of an op are marked, all are, or a loop over growing shapes would rerun for each.
@@ -23,20 +22,20 @@ def noted(level: Level, op: Op, result: Any) -> Any:
     """Notes the origin of an op's new, unbatched results, and batches those that are marked."""
     if isinstance(result, list | tuple):
         return type(result)([noted(level, op, item) for item in result])
-    if not isinstance(result, Tensor) or result.layout != torch.strided or result.is_nested:
+    if level.alone or not isinstance(result, Tensor) or result.layout != torch.strided or result.is_nested:
         return result
     if op is _LIFT and not level.call.traced and not result.untyped_storage().resizable():
         level.made.pop(memory_of(result), None)  # NumPy's memory, which may be from outside
         return result
     marked = level.call.births.get(op) if level.call.births else None
     if marked and (len(marked) >= _SHAPES_TOLD_APART or str(result.shape) in marked):
-        with using_keys(*level.keys):
+        with level.outside():
             return broadcast(result, level)
     level.made[memory_of(result)] = op, result.shape
     return result
 
 
-def batch_from_birth(level: Level, op: Op, target: Tensor) -> None:
+def batch_from_birth(level: Level, op: object, target: Tensor) -> None:
     """Ends this run, in which `op` was to write each example's value into the unbatched `target`."""
     origin = level.made.get(memory_of(target))
     if origin is None:

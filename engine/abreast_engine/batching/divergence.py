@@ -22,11 +22,10 @@ def _agreed(tensor: Tensor, what: object) -> Tensor:
         return tensor
     level = tensor.level
     check_live(level, what)
-    if level.call.traced or level.size == 0:
-        cause = "it needs an example's value, and " + (
-            "none is known" if level.call.traced else "the batch is empty"
-        )
-        level.refuse(what, cause, "Use torch.where, or call vmap on at least one real example")
+    if level.call.traced:
+        level.refuse(what, "it needs an example's value, and fake tensors have none", "Use torch.where")
+    if level.size == 0:
+        return torch.full(tensor.shape, level.guess(), dtype=tensor.dtype)
     stacked = _agreed(without_transforms(value_of(tensor)), what).movedim(tensor.bdim, 0)
     groups = equal_rows(_bytes_of(stacked))
     return stacked[0 if groups is None else int(level.split(groups, what)[0])]

@@ -4,6 +4,7 @@ Autograd records twice. Its graph on the wrappers serves gradients taken inside 
 values serves `backward()` on vmap's result. Python code in the first graph has no twin in the second.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,8 +12,12 @@ from torch import Tensor
 
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.op_facts import tensors_in
-from abreast_engine.batching.tensor import BatchedTensor, is_batched
-from abreast_engine.torch_private.transforms import running_function
+from abreast_engine.batching.tensor import BatchedTensor, is_batched, memory_of
+from abreast_engine.torch_private.transforms import (
+    running_function,
+    saved_tensors_are_hooked,
+    without_transforms,
+)
 
 
 class _Argument(torch.autograd.Function):
@@ -34,12 +39,69 @@ def mirror_requires_grad(wrapper: BatchedTensor) -> None:
         _Argument.apply(torch.empty(0, requires_grad=True), [wrapper])
 
 
-def tracked_outside(level: Level, tensor: Tensor) -> bool:
-    return (tensor.value if is_batched(tensor, level) else tensor).requires_grad
+def _tracked_outside(level: Level, tensor: Tensor) -> bool:
+    """Whether a gradient through vmap could reach `tensor`."""
+    while type(tensor := without_transforms(tensor)) is BatchedTensor and tensor.level.depth >= level.depth:
+        tensor = tensor.value
+    return tensor.requires_grad
+
+
+def check_recording(level: Level, args: tuple[Any, ...]) -> None:
+    level.grad_was_on = True
+    if saved_tensors_are_hooked() and any(_tracked_outside(level, tensor) for tensor in tensors_in(args)):
+        level.run_alone("checkpointing", "its hooks on saved tensors would see both of autograd's graphs")
 
 
 def check_custom_function(level: Level) -> None:
     running = running_function()
-    if running and any(tracked_outside(level, tensor) for tensor in tensors_in(running[1])):
+    if running is None:
+        return
+    if (
+        level.transforms
+        or level.in_dual_level
+        or any(_tracked_outside(level, x) for x in tensors_in(running[1]))
+    ):
         cause = "its own backward must run for each example if gradients are taken through vmap"
         level.run_alone(f"{running[0].__name__}.apply", cause)
+
+
+def register_hook(level: Level, func: Any, tensor: Tensor, hook: Any) -> Any:
+    if _tracked_outside(level, tensor):
+        level.run_alone(
+            "register_hook()", "the hook must see each example's gradient if one is taken through vmap"
+        )
+    return func(tensor, hook)
+
+
+def cut_history(level: Level, func: Any, tensor: Tensor) -> Any:
+    """`.data` and `detach_()`, which the dispatcher does not show as what they are."""
+    result = func(tensor)
+    inner = without_transforms(result)
+    if is_batched(inner, level) and level.has_history:
+        with level.outside():
+            inner.value, inner.held = inner.value.data, None
+    return result
+
+
+def backward(level: Level, func: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """Leaves that the function made get their example's gradient. Others must get the sum of all."""
+    for leaf in tensors_in(kwargs.get("inputs")) or _leaves(tensors_in(tensors)):
+        if leaf.value.requires_grad if is_batched(leaf, level) else memory_of(leaf) not in level.made:
+            level.run_alone(
+                "backward()", "it adds each example's gradient to a tensor from outside the function"
+            )
+    return func(tensors, *args, **kwargs)
+
+
+def _leaves(roots: list[Tensor]) -> Iterator[Tensor]:
+    waiting: list[Any] = [
+        torch.autograd.graph.get_gradient_edge(root).node for root in roots if root.requires_grad
+    ]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if hasattr(node, "variable"):
+            yield node.variable
+        parents = {parent for parent, _ in node.next_functions if parent is not None} - seen
+        seen |= parents
+        waiting += parents

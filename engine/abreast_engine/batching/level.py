@@ -1,6 +1,8 @@
 """The state of one vmap call, and of one run of its function over some of the examples."""
 
 import itertools
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
@@ -13,12 +15,17 @@ from abreast_engine.batching import events
 from abreast_engine.errors import NoRuleError, VmapError, user_line
 from abreast_engine.torch_private.dispatch import current_keys
 from abreast_engine.torch_private.ops import Op
+from abreast_engine.torch_private.transforms import in_dual_level, transforms_on
 
 Randomness = Literal["error", "same", "different"]
 Fallback = Literal["loop", "error"]
 Rows = NDArray[np.intp]  # indices of examples in the caller's batch, ascending
 
+# In place of a tensor's rows: it stands in for a view, and has missed a write to the base.
+STALE: Rows = np.empty(0, np.intp)
+
 _DEPTHS = itertools.count()
+_MOST_GUESSES = 1000
 
 
 class Abandon(BaseException):
@@ -28,7 +35,7 @@ class Abandon(BaseException):
 @dataclass(frozen=True, slots=True)
 class Draw:
     op: Op
-    rows: Rows | None  # None if all examples share the values
+    rows: Rows | None
     values: list[Tensor]
 
 
@@ -51,7 +58,11 @@ class Call:
     traced: bool = False  # the tensors are fake: they have shapes and no values
     tasks: list[Task] = field(default_factory=list)
     births: dict[Op, set[str]] = field(default_factory=dict)  # results to batch from the start, by shape
-    shared_draws: dict[tuple[int, Op, str], Draw] = field(default_factory=dict)
+    index_by_value: bool = False
+    guess: int = 0  # stands in for every value that Python asks of an empty batch
+    generator_states: dict[tuple[int, torch.device], Tensor] = field(
+        default_factory=dict
+    )  # before the nth draw
     overwritten: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # by memory
     watchers: tuple[list[events.Event], ...] = field(default_factory=events.WATCHERS.get)
 
@@ -59,13 +70,16 @@ class Call:
 class Level:
     """One run. When its examples disagree it carries on with some of them, and queues the others."""
 
-    def __init__(self, call: Call, task: Task) -> None:
+    def __init__(self, call: Call, task: Task, transforms: list[Any]) -> None:
         self.call = call
         self.rows = task.rows
         self.size = call.size if task.rows is None else len(task.rows)
         self.alone = task.alone
         self.depth = next(_DEPTHS)  # a level that starts later is further in
-        self.keys = current_keys()
+        self.transforms = transforms  # those of torch.func that are outside this vmap
+        # Inside a mode's handler, autograd is off. These bring back the state of the vmap's caller.
+        self.keys = keys = current_keys()
+        self.outside = (lambda: transforms_on(transforms, keys())) if transforms else keys
         self.mode: Any = None
         self.live = True
         self.stop: BaseException | None = None  # raised again at the end, should the function swallow it
@@ -75,7 +89,13 @@ class Level:
         self.written: set[int] = set()  # outside memory that this run has changed
         self.decomposing = 0
         self.grad_was_on = torch.is_grad_enabled()
-        self.has_history = False  # autograd has recorded some batched value
+        self.in_dual_level = in_dual_level()
+        self.has_history = bool(transforms)  # autograd may have recorded some batched value
+        self.guesses = 0
+        self.gathered: dict[int, list[weakref.ref[Any]]] = {}  # see indexing.py
+        self.admitted = 0  # see outer_transforms.py
+        # Each is shown the function's next torch calls, or None at its end, until it returns True.
+        self.pending: list[Callable[[Any], bool]] = []
         self._positions: dict[int, tuple[Rows | None, Tensor]] = {}
 
     def examples(self) -> Rows:
@@ -106,6 +126,32 @@ class Level:
             self.call.tasks.append(Task(self.rows, tuple(self.draws), alone))
             self.stop = Abandon()
         raise self.stop
+
+    def settle(self, next_call: Any) -> None:
+        pending, self.pending = self.pending, []
+        self.pending += [step for step in pending if not step(next_call)]
+
+    def index_by_value(self) -> NoReturn:
+        self.call.index_by_value = True
+        self.run_again()
+
+    def guess(self) -> int:
+        """An empty batch has no values, but the function must still run, to give the shapes of its results."""
+        self.guesses += 1
+        if self.guesses > _MOST_GUESSES:
+            self.guess_again()
+        return self.call.guess
+
+    def guess_again(self) -> NoReturn:
+        if self.call.guess:
+            cause = "the batch is empty, and the function does not finish with zeros or ones for its values"
+            self.refuse("a branch on data", cause, "Handle an empty batch before calling vmap")
+        self.call.guess = 1
+        self.run_again()
+
+    def end(self) -> None:
+        """Also breaks the cycles that would keep the run's tensors until the next garbage collection."""
+        self.live, self.mode, self.stop, self.pending, self.draws = False, None, None, [], []
 
     def run_alone(self, what: object, cause: str, *, forced: bool = False) -> NoReturn:
         """Gives up batching these examples. Unless the function's own Python `forced` it, that is a fallback."""

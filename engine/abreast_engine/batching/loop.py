@@ -12,7 +12,6 @@ from abreast_engine.batching.level import Level
 from abreast_engine.batching.op_facts import Facts, tensors_in
 from abreast_engine.batching.tensor import innermost, is_batched, value_of, wrap_fresh
 from abreast_engine.errors import EngineError, NoRuleError
-from abreast_engine.torch_private.dispatch import using_keys
 from abreast_engine.torch_private.nests import tree_flatten, tree_map, tree_unflatten
 
 Arguments = tuple[Any, ...]
@@ -33,16 +32,23 @@ def loop(
 
     After the `failure` of a rule, this finds the examples at fault and the errors that they get alone.
     """
-    op, may_loop = facts.op, level.call.fallback == "loop" or torch.Tag.dynamic_output_shape in facts.op.tags
-    if failure is None and (level.call.traced or not may_loop):
+    op = facts.op
+    if not facts.written and any(tensor.is_meta for tensor in tensors_in(args)):
+        return _on_meta(level, facts, args, kwargs)
+    may_loop = not level.call.traced and (
+        level.call.fallback == "loop" or torch.Tag.dynamic_output_shape in op.tags or level.size == 0
+    )
+    if failure is None and not may_loop:
+        if not level.call.traced:
+            try_one_example(level, facts, args, kwargs)  # a rule leaves invalid arguments to the op
         level.refuse(op, "it has no batch rule for these arguments", _REMEDY, NoRuleError)
-    if facts.view or facts.reshapes_self:
+    if facts.view and level.size:
         _give_up_on_view(level, facts, args, kwargs, failure)
     if facts.written and _writes_with_history(args, kwargs):
         level.run_alone(op, "it writes in place to a tensor that needs gradients, and has no batch rule")
 
     outcomes: list[Any] = []
-    with using_keys(*level.keys):
+    with level.outside():
         for example_args, example_kwargs in _examples(level, args, kwargs):
             before_each()
             try:
@@ -54,7 +60,8 @@ def loop(
     if not any(isinstance(outcome, Exception) for outcome in outcomes):
         if not may_loop:
             level.refuse(op, f"its batch rule failed ({failure!r})", _REMEDY, NoRuleError)
-        events.report(level.call.watchers, "loop", op)
+        if level.size:
+            events.report(level.call.watchers, "loop", op)
 
     alike: dict[str, list[int]] = {}
     for position, outcome in enumerate(outcomes):
@@ -63,18 +70,25 @@ def loop(
         outcomes = [outcomes[i] for i in level.split([np.array(group) for group in alike.values()], op)]
     if isinstance(outcomes[0], Exception):
         raise outcomes[0] from None
-    with using_keys(*level.keys):
+    with level.outside():
         return _stacked(level, facts, outcomes)
 
 
-def try_one_example(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> None:
-    """Raises whatever the op raises for a copy of the first example."""
+def try_one_example(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
+    """What the op returns or raises for the first example. Writes go to a copy."""
 
     def copied(leaf: Any) -> Any:
-        return _example(leaf, 0).clone() if is_batched(leaf, level) else leaf
+        if is_batched(leaf, level):
+            return _example(leaf, 0).clone() if facts.written else _example(leaf, 0)
+        return leaf
 
-    with torch.no_grad():
-        facts.op(*tree_map(copied, args), **tree_map(copied, kwargs))
+    with torch.no_grad(), level.outside():
+        return facts.op(*tree_map(copied, args), **tree_map(copied, kwargs))
+
+
+def _on_meta(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
+    """Tensors without values are all alike. Autograd uses them to find the shapes of zero gradients."""
+    return _stacked(level, facts, [try_one_example(level, facts, args, kwargs)] * max(level.size, 1))
 
 
 def _give_up_on_view(level: Level, facts: Facts, args: Arguments, kwargs: Keywords, failure: Any) -> None:

@@ -11,13 +11,20 @@ import torch
 from abreast_engine.batching import births, gradients
 from abreast_engine.batching.divergence import agreed
 from abreast_engine.batching.draws import draws_now, serve_draw
+from abreast_engine.batching.indexing import note_write
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.loop import Arguments, Keywords
-from abreast_engine.batching.op_facts import FACTS, Facts, facts_of
+from abreast_engine.batching.op_facts import FACTS, Facts, facts_of, tensors_in
+from abreast_engine.batching.outer_transforms import all_held, serve_held
 from abreast_engine.batching.plumbing import any_batched, for_one_example, serve
-from abreast_engine.batching.tensor import value_of, wrap_view
+from abreast_engine.batching.tensor import memory_of, value_of, wrap_view
 from abreast_engine.batching.writes import log_shared_write, serve_write
-from abreast_engine.torch_private.dispatch import READ_SCALAR, DispatchMode, called_by_dispatcher, using_keys
+from abreast_engine.torch_private.dispatch import (
+    READ_SCALAR,
+    DispatchMode,
+    called_by_dispatcher,
+    decomposition,
+)
 from abreast_engine.torch_private.ops import Op
 
 _DETACH = torch.ops.aten.detach.default
@@ -31,43 +38,60 @@ class LevelMode(DispatchMode):
         level, facts, kwargs = self.level, FACTS.get(id(op)) or facts_of(op), kwargs or {}
         if level.stop is not None:
             raise level.stop
+        if level.transforms and not level.admitted:
+            level.run_alone(op, "code outside Python calls it, and may pass it a tensor of torch.func")
         if facts.random and draws_now(facts, args, kwargs):
-            return serve_draw(level, facts, args, kwargs)
+            return _noting_writes(serve_draw, level, facts, args, kwargs)
         if not any_batched(level, facts, args, kwargs):
-            return _pass_through(level, facts, args, kwargs)
+            return _noting_writes(_pass_through, level, facts, args, kwargs)
         if torch.is_grad_enabled():
-            level.grad_was_on = True
+            gradients.check_recording(level, args)
         elif level.grad_was_on:
             gradients.check_custom_function(level)
         if not facts.plain:
             if facts.written:
-                return serve_write(level, facts, args, kwargs)
+                return _noting_writes(serve_write, level, facts, args, kwargs)
             if op is READ_SCALAR:
                 return op(agreed(args[0], "item()"))
             if op is _DETACH:
                 return _detach(level, args[0])
+        if level.transforms and all_held(level, args, kwargs):
+            return serve_held(level, facts, args, kwargs)
         return serve(level, facts, args, kwargs)
+
+
+def _noting_writes(handler: Any, level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
+    result = handler(level, facts, args, kwargs)
+    for target in facts.targets(args, kwargs) if level.gathered else ():
+        note_write(level, target)
+    return result
 
 
 def _pass_through(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
     op = facts.op
-    if facts.composite and not level.alone:  # its parts may draw numbers, or make tensors
-        result = for_one_example(level, op.decompose, *args, **kwargs)
-        if result is not NotImplemented:
-            return result
-    if facts.written and not level.alone:
+    if facts.composite and torch.Tag.nondeterministic_seeded in op.tags:  # its parts make the draws
+        return for_one_example(level, decomposition(op, level.call.traced), *args, **kwargs)
+    if level.alone:
+        return op(*args, **kwargs)
+    if facts.written:
         log_shared_write(level, facts, args, kwargs)
     if level.decomposing or (level.call.births and op in level.call.births):
-        with using_keys(*level.keys):  # no autograd above this handler will record the op for the values
+        with level.keys():  # no autograd above this handler will record the op for the values
             result = op(*args, **kwargs)
     else:
         result = op(*args, **kwargs)
-    return result if facts.view or any(facts.returned) else births.noted(level, op, result)
+    if any(facts.returned):
+        return result
+    if facts.composite:  # it may or may not return a view, whatever its schema says
+        inputs = {memory_of(tensor) for tensor in tensors_in(args)}
+        is_view = any(memory_of(tensor) in inputs for tensor in tensors_in(result))
+        return result if is_view else births.noted(level, op, result)
+    return result if facts.view else births.noted(level, op, result)
 
 
 def _detach(level: Level, tensor: Any) -> Any:
     value = value_of(tensor)
     if called_by_dispatcher():  # else autograd is saving a result, whose value must keep its history
-        with using_keys(*level.keys):
+        with level.outside():
             value = value.detach()
     return wrap_view(value, tensor.bdim, tensor)

@@ -30,6 +30,7 @@ class Facts:
     op: Op
     entry: Entry
     positions: dict[str, int]  # of the arguments, by name
+    defaults: dict[str, Any]
     tensor_lists: tuple[int, ...]
     written: tuple[str, ...]
     outs: tuple[str, ...]  # the `out=` arguments
@@ -40,9 +41,9 @@ class Facts:
     composite: bool
     plain: bool  # needs nothing but its rule
 
-    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], default: Any = None) -> Any:
+    def argument(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position = self.positions.get(name, len(args))
-        return args[position] if position < len(args) else kwargs.get(name, default)
+        return args[position] if position < len(args) else kwargs.get(name, self.defaults.get(name))
 
     def targets(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors that this call writes to."""
@@ -84,6 +85,7 @@ def _read(op: Op) -> Facts:
         op=op,
         entry=entry(op),
         positions={argument.name: position for position, argument in enumerate(arguments)},
+        defaults={argument.name: argument.default_value for argument in arguments},
         tensor_lists=tuple(
             position
             for position, a in enumerate(arguments)

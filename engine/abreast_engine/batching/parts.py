@@ -1,18 +1,17 @@
 """Runs a function over a batch, in as few parts as its examples allow."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-import abreast_engine.rules  # noqa: F401  (fills the registry)
-from abreast_engine.batching import events
-from abreast_engine.batching.arguments import Argument, mark_overlaps
-from abreast_engine.batching.level import Abandon, Call, Fallback, Level, Randomness, Rows, Task
+from abreast_engine.batching.arguments import Arguments, Ragged
+from abreast_engine.batching.level import Abandon, Call, Fallback, Level, Rows, Task
 from abreast_engine.batching.mode import LevelMode
+from abreast_engine.batching.python_calls import PythonCalls
 from abreast_engine.batching.tensor import (
     BatchedTensor,
     check_live,
@@ -25,10 +24,10 @@ from abreast_engine.batching.writes import undo
 from abreast_engine.errors import VmapError
 from abreast_engine.torch_private.dispatch import is_fake, pop_mode, push_mode
 from abreast_engine.torch_private.nests import TreeSpec, tree_flatten, tree_unflatten
-from abreast_engine.torch_private.transforms import in_dual_level, in_transform
+from abreast_engine.torch_private.transforms import in_transform, transforms_off
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Part:
     """The outcome for examples that took one path through the function."""
 
@@ -43,99 +42,119 @@ def run_in_parts(fn: Callable[..., Any], args: tuple[Any, ...], fallback: Fallba
     """Runs `fn(*args)` with every tensor in `args` batched at dim 0, and with independent draws."""
     leaves, structure = tree_flatten(args)
     dims = [0 if isinstance(leaf, Tensor) else None for leaf in leaves]
-    size = next(leaf.shape[0] for leaf in leaves if isinstance(leaf, Tensor))
-    call = Call(size, "different", fallback)
-    return list(Runner(call, lambda leaves: fn(*tree_unflatten(leaves, structure)), leaves, dims).parts())
+    call = Call(leaves[dims.index(0)].size(0), "different", fallback)
+    return list(Runner(call, lambda leaves: fn(*tree_unflatten(leaves, structure)), Arguments(leaves, dims)))
 
 
 class Runner:
-    """Calls `fn(leaves)` until every example has an outcome."""
+    """Calls `fn(leaves)` until every example has an outcome, and yields the parts."""
 
     def __init__(
-        self, call: Call, fn: Callable[[list[Any]], Any], leaves: list[Any], dims: Sequence[int | None]
+        self, call: Call, fn: Callable[[list[Any]], Any], arguments: Arguments, chunk_size: int | None = None
     ) -> None:
-        self.call, self.fn, self.leaves = call, fn, leaves
-        self.arguments = {i: Argument(leaves[i], dim) for i, dim in enumerate(dims) if dim is not None}
-        self.shared = [
-            leaf for leaf, dim in zip(leaves, dims, strict=True) if dim is None and isinstance(leaf, Tensor)
-        ]
-        call.traced = any(is_fake(innermost(argument.tensor)) for argument in self.arguments.values())
+        self.call, self.fn, self.arguments = call, fn, arguments
+        self.last_wanted: int | None = None  # set to skip the examples after this one
+        call.traced = any(is_fake(innermost(argument.tensor)) for argument in arguments.batched.values())
+        call.tasks += [Task(rows) for rows in reversed(self._first_groups(chunk_size))]
 
-    def parts(self, chunk_size: int | None = None) -> Iterator[Part]:
-        tasks, size = self.call.tasks, self.call.size
-        if chunk_size is None or size <= chunk_size:
-            tasks.append(Task(None))
-        else:
-            tasks += [
-                Task(np.arange(i, min(i + chunk_size, size))) for i in reversed(range(0, size, chunk_size))
-            ]
-        while tasks:
-            task = tasks.pop()
-            if self.call.overwritten:
-                for tensor in self.shared:
-                    undo(self.call.overwritten.pop(memory_of(tensor), []))
+    def _first_groups(self, chunk_size: int | None) -> list[Any]:
+        ragged = [argument for argument in self.arguments.batched.values() if isinstance(argument, Ragged)]
+        if not ragged and (chunk_size is None or self.call.size <= chunk_size):
+            return [None]
+        alike: dict[Any, Any] = {} if ragged else {(): range(self.call.size)}
+        for row in range(self.call.size) if ragged else ():
+            alike.setdefault(tuple(argument.example(row).shape for argument in ragged), []).append(row)
+        step = chunk_size or self.call.size
+        return [np.array(rows[i : i + step]) for rows in alike.values() for i in range(0, len(rows), step)]
+
+    def __iter__(self) -> Iterator[Part]:
+        while self.call.tasks:
+            task = self.call.tasks.pop()
+            if task.rows is not None and not self._wanted(task.rows[0]):
+                continue
+            for tensor in self.arguments.shared if self.call.overwritten else ():
+                undo(self.call.overwritten.pop(memory_of(tensor), []))
             if task.alone:
                 yield from self._run_alone(task)
             elif part := self._run_batched(task):
                 yield part
 
-    def _run_batched(self, task: Task) -> Part | None:
-        level = Level(self.call, task)
-        mark_overlaps(list(self.arguments.values()), self.shared)
-        try:
-            self._check_batchable(level)
-            leaves = list(self.leaves)
-            for position, argument in self.arguments.items():
-                leaves[position] = argument.enter(level)
-            part = self._run(level, leaves)
-            for argument in self.arguments.values():
-                argument.leave(level)
-            return part
-        except Abandon as signal:
-            if signal is not level.stop:
-                raise
-            return None
-        finally:
-            level.live, level.mode = False, None
+    def _wanted(self, row: int) -> bool:
+        return self.last_wanted is None or row <= self.last_wanted
 
-    def _check_batchable(self, level: Level) -> None:
-        if in_transform() or in_dual_level():
-            level.run_alone("torch.func", "a transform outside vmap cannot see through batched tensors")
+    def _run_batched(self, task: Task) -> Part | None:
+        with transforms_off() if in_transform() else contextlib.nullcontext([]) as transforms:
+            level = Level(self.call, task, transforms)
+            try:
+                leaves = self.arguments.enter(level)
+                with PythonCalls(level):
+                    result, error = self._outcome(level, leaves)
+                if error is not None and (level.transforms or level.guesses):
+                    self._doubt(level, error)
+                part = _part(level, result, error)
+                self.arguments.leave(level)
+                return part
+            except Abandon as signal:
+                if signal is not level.stop:
+                    raise
+                return None
+            finally:
+                level.end()
+                self.arguments.wrappers.clear()
+
+    def _doubt(self, level: Level, error: Exception) -> None:
+        """Deals with an error that may be our doing."""
+        if not level.guesses:
+            level.run_alone("torch.func", f"the function fails when batched under this transform ({error!r})")
+        level.guess_again()
 
     def _run_alone(self, task: Task) -> Iterator[Part]:
-        for argument in self.arguments.values():
-            argument.restore(task.rows)
-        for row in range(self.call.size) if task.rows is None else task.rows.tolist():
-            leaves = list(self.leaves)
-            for position, argument in self.arguments.items():
-                leaves[position] = argument.tensor.select(argument.dim, row)
-            yield self._run(Level(self.call, Task(np.array([row]), task.draws, alone=True)), leaves)
+        rows = np.arange(self.call.size) if task.rows is None else task.rows
+        self.arguments.restore(rows)
+        for row in filter(self._wanted, rows.tolist()):
+            level = Level(self.call, Task(np.array([row]), task.draws, alone=True), [])
+            try:
+                yield _part(level, *self._outcome(level, self.arguments.alone(row)))
+            finally:
+                level.end()
 
-    def _run(self, level: Level, leaves: list[Any]) -> Part:
+    def _outcome(self, level: Level, leaves: list[Any]) -> tuple[Any, Exception | None]:
+        # An example that runs alone needs the mode only to see its draws.
+        watched = not level.alone or level.draws or self.call.randomness != "different"
         result, error = None, None
-        level.mode = LevelMode(level)
-        push_mode(level.mode)
+        if watched:
+            level.mode = LevelMode(level)
+            push_mode(level.mode)
         try:
             result = self.fn(leaves)
+            if level.pending:
+                level.settle(None)
         except VmapError:
             raise
         except Exception as raised:
             error = raised
         finally:
-            pop_mode()
+            if watched:
+                pop_mode()
         if level.stop is not None:
             raise level.stop
-        outputs, structure = tree_flatten(result)
-        batched = [is_batched(leaf, level) or (level.alone and isinstance(leaf, Tensor)) for leaf in outputs]
-        return Part(level.rows, [_unwrapped(leaf, level) for leaf in outputs], batched, structure, error)
+        return result, error
+
+
+def _part(level: Level, result: Any, error: Exception | None) -> Part:
+    leaves, structure = tree_flatten(result)
+    batched = [is_batched(leaf, level) and leaf.held is None for leaf in leaves]
+    return Part(level.rows, [_unwrapped(leaf, level) for leaf in leaves], batched, structure, error)
 
 
 def _unwrapped(leaf: Any, level: Level) -> Any:
-    if level.alone and isinstance(leaf, Tensor):
-        return leaf.unsqueeze(0)
-    if is_batched(leaf, level):
+    if type(leaf) is not BatchedTensor:
+        return leaf
+    check_live(leaf.level, "the function's result")
+    if leaf.level is not level:
+        return leaf
+    if leaf.held is not None:
+        return leaf.held
+    with level.outside():
         value = value_of(leaf)
         return value if leaf.bdim == 0 else value.movedim(leaf.bdim, 0)
-    if type(leaf) is BatchedTensor:
-        check_live(leaf.level, "the function's result")
-    return leaf

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from abreast_engine.batching.level import Level, Rows, explained
+from abreast_engine.batching.level import STALE, Level, Rows, explained
 from abreast_engine.errors import VmapError
 from abreast_engine.torch_private import dispatch
 from abreast_engine.torch_private.dispatch import make_wrapper
@@ -28,6 +28,7 @@ class BatchedTensor(Tensor):
     viewed_at: Rows | None = None  # for a view, the level's examples when it last shared that memory
     views: "list[weakref.ref[BatchedTensor]] | None" = None
     before_write: Callable[[], None] | None = None  # set on the function's arguments
+    held: Tensor | None = None  # what `value` repeats for each example; see outer_transforms.py
 
     __torch_function__ = dispatch.no_torch_function
 
@@ -35,8 +36,9 @@ class BatchedTensor(Tensor):
     def __torch_dispatch__(cls, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only where no level's mode is active: after the vmap call, or on another thread."""
         levels = [leaf.level for leaf in tree_leaves((args, kwargs)) if type(leaf) is BatchedTensor]
+        for level in levels:
+            check_live(level, op)
         level = max(levels, key=lambda level: level.depth)
-        check_live(level, op)
         return level.mode.__torch_dispatch__(op, types, args, kwargs)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
@@ -107,6 +109,15 @@ def broadcast(tensor: Tensor, level: Level) -> BatchedTensor:
     return wrap(_unpermuted(copies.clone(memory_format=torch.contiguous_format), order), 0, level)
 
 
+def hold(tensor: Tensor, level: Level) -> BatchedTensor:
+    """Wraps a tensor that all examples share."""
+    with level.outside():
+        wrapper = _with_lazy_bits(wrap(tensor.expand(level.size, *tensor.shape), 0, level))
+    wrapper.held = tensor
+    wrapper.before_write = lambda: level.run_alone("an in-place op", "it writes to a tensor of torch.func")
+    return wrapper
+
+
 def owner_of(tensor: BatchedTensor) -> BatchedTensor:
     return tensor if tensor.owner is None else tensor.owner
 
@@ -115,6 +126,8 @@ def value_of(tensor: BatchedTensor) -> Tensor:
     """The batch inside `tensor`, less the examples that have left its level since it was last used."""
     level = tensor.level
     if tensor.rows is not level.rows:
+        if tensor.rows is STALE:
+            level.index_by_value()
         tensor.value = take_rows(tensor.value, tensor.bdim, level.positions_in(tensor.rows))
         tensor.bdim, tensor.rows = 0, level.rows
     return tensor.value

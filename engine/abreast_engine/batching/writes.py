@@ -1,5 +1,6 @@
 """Ops that change a tensor: in place, through `out=`, or by reshaping it."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -10,7 +11,14 @@ from abreast_engine.batching.level import Level
 from abreast_engine.batching.loop import Arguments, Keywords, loop, try_one_example
 from abreast_engine.batching.op_facts import Facts, functional_twin, tensors_in
 from abreast_engine.batching.plumbing import by_decomposition, by_rule, for_one_example
-from abreast_engine.batching.tensor import BatchedTensor, innermost, is_batched, memory_of, owner_of, value_of
+from abreast_engine.batching.tensor import (
+    BatchedTensor,
+    is_batched,
+    memory_of,
+    owner_of,
+    value_of,
+    wrap,
+)
 from abreast_engine.errors import EngineError
 from abreast_engine.torch_private.dispatch import below_autograd, copy_metadata
 
@@ -32,12 +40,11 @@ def _write(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any
     except Exception as failure:
         if level.call.traced or isinstance(failure, EngineError):
             raise
-        try:
-            try_one_example(level, facts, args, kwargs)
-        except Exception as error:
-            failure = error
+        try_one_example(level, facts, args, kwargs)
+        if level.size == 0:
+            return None
         if level.call.fallback == "error":
-            raise failure from None
+            raise
         # Some examples may have been written already, so the op cannot simply be looped.
         level.run_alone(facts.op, f"it failed part of the way through a write ({failure!r})")
     for attempt in (by_decomposition, _by_twin, loop):
@@ -57,8 +64,27 @@ def prepare_targets(level: Level, facts: Facts, args: Arguments, kwargs: Keyword
             owner.views = [ref for ref, _ in views]
             if any(view.viewed_at is not level.rows for _, view in views):
                 level.run_again()  # a split has given the view a copy of its own, which would miss the write
+        if owner.views and not level.call.traced and _partly_overlaps(target, tensors_in(args)):
+            level.run_alone(facts.op, "it writes over its own input", forced=True)
         if owner.before_write is not None:
             owner.before_write()
+
+
+def _partly_overlaps(target: BatchedTensor, inputs: list[Tensor]) -> bool:
+    """Torch refuses this where it can tell, which is for one example but not for a batch."""
+    for other in inputs:
+        if other is not target and type(other) is BatchedTensor and owner_of(other) is owner_of(target):
+            mine, theirs = _dense_span(target), _dense_span(other)
+            if mine and theirs and mine.start < theirs.stop and theirs.start < mine.stop:
+                return mine != theirs or target.stride() != other.stride()
+    return False
+
+
+def _dense_span(tensor: Tensor) -> range | None:
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (
+        range(tensor.storage_offset(), tensor.storage_offset() + extent) if extent == tensor.numel() else None
+    )
 
 
 def with_targets(facts: Facts, args: Arguments, kwargs: Keywords, result: Any) -> Any:
@@ -78,10 +104,12 @@ def _by_twin(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> A
         return NotImplemented
     targets = facts.targets(args, kwargs)
     inputs = args
-    if torch.is_grad_enabled() and any(innermost(tensor).requires_grad for tensor in tensors_in(args)):
+    recorded = torch.is_grad_enabled() and (
+        level.has_history or any(t.requires_grad for t in tensors_in(args))
+    )
+    if recorded and not facts.outs and isinstance(args[0], Tensor):
         # The twin may save its inputs for backward, and the copy below would spoil them.
-        if not facts.outs and isinstance(args[0], Tensor):
-            inputs = (for_one_example(level, torch.clone, args[0]), *args[1:])
+        inputs = (for_one_example(level, torch.clone, args[0]), *args[1:])
     options = {name: value for name, value in kwargs.items() if name not in facts.outs}
     results = tensors_in(for_one_example(level, twin, *inputs, **options))
     pairs = list(zip(targets, results, strict=True))
@@ -107,28 +135,37 @@ def _reshape_in_place(level: Level, facts: Facts, args: Arguments, kwargs: Keywo
         source = for_one_example(level, twin, *args, **kwargs)
     else:
         level.run_alone(op, "it changes which memory a tensor refers to")
-    rebind(target, source)
+    _rebind(target, source)
     return target
 
 
 def _resized(level: Level, target: BatchedTensor, shape: Any, memory_format: Any) -> Tensor:
     count = torch.Size(shape).numel()
-    if memory_format in (None, torch.contiguous_format) and target.is_contiguous():
-        if count <= target.numel():
-            return target.view(-1)[:count].view(shape)
-        if target.numel() == 0 and target.owner is None and not target.views:
-            return target.new_empty(shape)
-    level.run_alone(aten.resize_.default, "it reaches memory beyond the tensor's own elements")
+    plain = memory_format in (None, torch.contiguous_format) and target.is_contiguous()
+    if plain and count <= target.numel():
+        return target.view(-1)[:count].view(shape)
+    if not plain or target.numel() or target.owner is not None or target.views or target.before_write:
+        level.run_alone(aten.resize_.default, "it reaches memory beyond the tensor's own elements")
+    return target.new_empty(shape)
 
 
-def rebind(target: BatchedTensor, source: BatchedTensor) -> None:
+def _rebind(target: BatchedTensor, source: BatchedTensor) -> None:
+    if target.before_write is not None:
+        # Whoever watches for writes needs the tensor in its old shape, so that becomes the owner.
+        owner = wrap(value_of(target), target.bdim, target.level)
+        owner.before_write, owner.views = target.before_write, [*(target.views or ()), weakref.ref(target)]
+        target.before_write, target.views, target.viewed_at = None, None, target.rows
+        for reference in owner.views:
+            if (view := reference()) is not None:
+                view.owner = owner
+    target.held = None
     target.value, target.bdim, target.rows = value_of(source), source.bdim, source.rows
     copy_metadata(source, target)
 
 
 def log_shared_write(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> None:
     """Makes an unbatched write to a tensor from outside land once, however often the function runs."""
-    if level.call.traced or facts.reshapes_self:
+    if level.call.traced or level.alone or facts.reshapes_self:
         return
     for target in facts.targets(args, kwargs):
         memory = memory_of(target)

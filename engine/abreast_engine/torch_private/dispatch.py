@@ -1,6 +1,7 @@
 """Dispatch modes, dispatch keys and wrapper tensors."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,7 +25,6 @@ torch_function_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.D
 below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = _C._AutoDispatchBelowADInplaceOrView
 storage_address: Callable[[Tensor], int] = _C._storage_address
 has_storage: Callable[[Tensor], bool] = _C._has_storage
-using_keys: Callable[[Any, Any], contextlib.AbstractContextManager[None]] = _C._ForceDispatchKeyGuard
 
 _AUTOCAST = _C.DispatchKeySet(_Key.AutocastCPU).add(_Key.AutocastCUDA)
 
@@ -40,6 +40,11 @@ def pop_mode() -> TorchDispatchMode:
     return mode
 
 
+def top_mode() -> TorchDispatchMode | None:
+    count = _C._len_torch_dispatch_stack()
+    return _C._get_dispatch_stack_at(count - 1) if count else None
+
+
 @contextlib.contextmanager
 def interception_off() -> Iterator[None]:
     """No mode or function transform sees the ops in this block. Tensor subclasses still do."""
@@ -52,9 +57,10 @@ def interception_off() -> Iterator[None]:
             push_mode(mode)
 
 
-def current_keys() -> tuple[Any, Any]:
-    """This thread's dispatch keys, for `using_keys`, less autocast: an op is cast before it is batched."""
-    return _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set() | _AUTOCAST
+def current_keys() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """A way back to this thread's dispatch keys, less autocast: an op is cast before it is batched."""
+    include, exclude = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return functools.partial(_C._ForceDispatchKeyGuard, include, exclude | _AUTOCAST)
 
 
 def called_by_dispatcher() -> bool:
@@ -63,7 +69,19 @@ def called_by_dispatcher() -> bool:
 
 
 def is_composite(op: Op) -> bool:
-    return bool(op._can_decompose())
+    return bool(_C._dispatch_has_kernel(op.name()) and op._can_decompose())
+
+
+def decomposition(op: Op, symbolic: bool) -> Callable[..., Any]:
+    """A composite op's parts. Python's versions suit symbolic sizes, but do not always alias as the op does."""
+    if symbolic or not _C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd):
+        return op.decompose
+    return functools.partial(op._op_dk, _Key.CompositeImplicitAutograd)
+
+
+def op_of(definition: Any) -> Any:
+    """The op behind the result of `torch.library.custom_op`. Anything else is returned as it is."""
+    return definition._opoverload if isinstance(definition, torch.library.CustomOpDef) else definition
 
 
 def schema(op: Op) -> torch.FunctionSchema:

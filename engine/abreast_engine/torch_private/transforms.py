@@ -1,6 +1,8 @@
 """What autograd and torch.func's transforms are doing on this thread."""
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,3 +38,37 @@ def running_function() -> tuple[type, tuple[Any, ...]] | None:
     while frame is not None and frame.f_code is not _FUNCTION_APPLY:
         frame = frame.f_back
     return (frame.f_locals["cls"], frame.f_locals["args"]) if frame else None
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return bool(_C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+@contextlib.contextmanager
+def transforms_off() -> Iterator[list[Any]]:
+    """Takes the transforms off this thread's stack for a while, and gives them, outermost first."""
+    transforms: list[Any] = []
+    while in_transform():
+        transforms.insert(0, _C._functorch.pop_dynamic_layer_stack())
+    try:
+        yield transforms
+    finally:
+        for transform in transforms:
+            _C._functorch.push_dynamic_layer_stack(transform)
+
+
+@contextlib.contextmanager
+def transforms_on(transforms: list[Any], keys: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    with keys:
+        pushed = [] if in_transform() else transforms
+        for transform in pushed:
+            _C._functorch.push_dynamic_layer_stack(transform)
+        try:
+            yield
+        finally:
+            for _ in pushed:
+                _C._functorch.pop_dynamic_layer_stack()
+
+
+def saved_tensors_are_hooked() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
