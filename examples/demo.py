@@ -61,7 +61,7 @@ def report(title, sizes, results, expected):
 
 
 def main():
-    xs = torch.randn(10_000, 64)
+    xs = 30 * torch.randn(10_000, 64)
     print("Starting a server, and timing a loop...")
     with server() as url, httpx.Client(base_url=url, timeout=60) as http, ThreadPoolExecutor(32) as callers:
         expected, loop_rate = timed(lambda: [classify(x) for x in xs])

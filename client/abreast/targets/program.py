@@ -9,13 +9,14 @@ from abreast.connection import Connection
 from abreast.errors import ServerError, exception_for
 from abreast.jobs.inputs import pack_examples
 from abreast.wire import parts as wire
-from abreast.wire.arrays import Array, as_tensors, is_array
+from abreast.wire.arrays import Array, as_tensors, is_array, is_tensor
 from abreast.wire.nests import Node
 from abreast.wire.parts import Failure, Part, Rows
 from abreast_engine.errors import CaptureError
 from abreast_engine.programs.capture import Path
 from abreast_engine.programs.nests import arguments_of
 from abreast_engine.programs.paths import Paths
+from abreast_engine.torch_private.nests import tree_flatten, tree_unflatten
 
 _UPLOAD_ROUNDS = 8
 
@@ -94,9 +95,12 @@ class RemoteProgram:
 
     def _call_directly(self, example: Any) -> Any:
         try:
-            return self._paths.call(example)
+            leaves, structure = tree_flatten(self._paths.call(example))
         except Exception as error:
             return error
+        return tree_unflatten(
+            [leaf.detach().clone() if is_tensor(leaf) else leaf for leaf in leaves], structure
+        )
 
     def _send(self, path: Path, parts: list[Part], stop: threading.Event) -> list[Part]:
         rounds = 0

@@ -17,13 +17,15 @@ log = logging.getLogger("abreast")
 _LONGEST_MESSAGE = 2000
 _TOP_FOLDERS = "|".join(map(re.escape, os.listdir("/")))
 _PATH = re.compile(rf"(?<![\w/.])/(?:{_TOP_FOLDERS})/[^\s'\"]*")
-_TRACE = re.compile(r"\s*(?:Traceback \(most recent call last\)|Exception raised from ).*", re.DOTALL)
+_INTERNALS = re.compile(
+    r"(?s)\s*(?:Traceback \(most recent call last\)|Exception raised from ).*| at 0x\w+(?=>)"
+)
 _logged: set[tuple[type, str, int | None]] = set()
 
 
 def public_text(error: BaseException) -> str:
     text = str(error)[:_LONGEST_MESSAGE].encode(errors="replace").decode()
-    return _PATH.sub("<path>", _TRACE.sub("", text)) or type(error).__name__
+    return _PATH.sub("<path>", _INTERNALS.sub("", text)) or type(error).__name__
 
 
 def failure_of(error: Exception) -> Failure:

@@ -24,7 +24,7 @@ def run_parts(
     ]
     loose = [_examples(rows) for rows, outcomes in zip(runs, stacked, strict=True) if outcomes is None]
     examples = [example for run in loose for example in run]
-    results = map_good(run_each, examples) if examples else []
+    results = map_good(lambda good: _contained(run_each, good), examples) if examples else []
     packed = wire.pack(failure_of(each) if isinstance(each, Exception) else each for each in results)
     pieces = iter(wire.cut(packed, map(len, loose)))
     by_run = (outcomes or next(pieces) for outcomes in stacked)
@@ -42,6 +42,16 @@ def _attempt(run_stacked: Callable[[Rows], list[Part] | None], rows: Rows) -> li
         return run_stacked(rows)
     except Exception:
         return None
+
+
+def _contained(run_each: Callable[[list[Any]], list[Any]], examples: list[Any]) -> list[Any]:
+    """If the list fails as a whole, as when it does not fit in memory, each example runs alone."""
+    try:
+        return run_each(examples)
+    except Exception as error:
+        if len(examples) == 1:
+            return [error]
+    return [outcome for example in examples for outcome in _contained(run_each, [example])]
 
 
 def _examples(rows: Rows) -> list[Any]:

@@ -89,4 +89,6 @@ class ProcessWorker:
 
 def _environment(threads: int) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name != "ABREAST_API_KEY"}
-    return {"PYTHONHASHSEED": "0", **inherited, "OMP_NUM_THREADS": str(threads)}
+    # By default OpenMP's idle threads spin for milliseconds, on cores that the front needs.
+    defaults = {"GOMP_SPINCOUNT": "3000", "PYTHONHASHSEED": "0"}
+    return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}
