@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: test lint demo bench
+.PHONY: test lint opinfo demo bench
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -11,6 +11,9 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+opinfo: $(READY)
+	$(BIN)/python -m tests.engine.rules.opinfo
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py

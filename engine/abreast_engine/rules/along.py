@@ -59,7 +59,7 @@ def along_existing(call: Call, new_dims: int = 0) -> Any:
 
 @batches("""
     all.dim amax amin aminmax any.dim argmax argmin count_nonzero.dim_IntList hash_tensor linalg__powsum
-    linalg_vector_norm logsumexp mean.dim nansum norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype prod.dim_int
+    linalg_vector_norm mean.dim nansum norm.ScalarOpt_dim norm.ScalarOpt_dim_dtype prod.dim_int
     std.correction std_mean.correction sum.dim_IntList var.correction var_mean.correction
 """)
 @batches("all.dims any.dims", empty_means_all=False)
@@ -72,6 +72,12 @@ def reduction(call: Call, empty_means_all: bool = True) -> Any:
             out = call.run(self=as_rows(call["self"]), dim=1, keepdim=False)
             return each_output(out, lambda x: x.reshape(call.size, *[1] * rank)) if call["keepdim"] else out
     return along(call)
+
+
+@batches("logsumexp")
+def logsumexp(call: Call) -> Any:
+    refused = call.rank("self") and not call["dim"] and not call["keepdim"]
+    return NotImplemented if refused else reduction(call)
 
 
 @batches("sum.default", by=aten.sum.dim_IntList)

@@ -18,6 +18,12 @@ def convolution(call: Call) -> Any:
     return call.unfolded(call.run(**grouped, groups=call.size * call["groups"]), 1)
 
 
+def _is_one_by_one(call: Call) -> bool:
+    kernel = call.shape("weight")[2:]
+    plain = call["groups"] == 1 and not call["transposed"] and not any(call["padding"])
+    return plain and len(call["stride"]) == len(kernel) and all(n == 1 for n in kernel)
+
+
 @batches("convolution_backward")
 def convolution_backward(call: Call) -> Any:
     """Each gradient reads only the shape of the argument that it is for, so a placeholder stands in."""
@@ -38,7 +44,13 @@ def convolution_backward(call: Call) -> Any:
         d_input = call.unfolded(gradient(0, **grouped, input=placeholder("input", 1), groups=groups), 1)
     elif wants_input:
         d_input = call.unfolded(gradient(0, **call.folded(grad_output=0), input=placeholder("input", 0)))
-    if wants_weight:
+    if wants_weight and _is_one_by_one(
+        call
+    ):  # [B, O, N * ...] @ [B, N * ..., C]: about twice as fast as groups
+        x = call.stacked("input")[(..., *(slice(None, None, step) for step in call["stride"]))]
+        products = grad.transpose(1, 2).flatten(2) @ x.transpose(1, 2).flatten(2).mT
+        d_weight = products.view(size, *call.shape("weight"))
+    elif wants_weight:
         grouped = call.folded(grad_output=1, input=1)
         d_weight = call.unfolded(gradient(1, **grouped, weight=placeholder("weight", 0), groups=groups))
     if wants_bias:

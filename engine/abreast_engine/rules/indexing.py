@@ -1,6 +1,6 @@
 """Indexing by tensors. An example's indices only ever reach its own elements."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from abreast_engine.rules.dims import (
     to_front,
     wrap_dim,
 )
-from abreast_engine.rules.table import Call, batches, decomposes
+from abreast_engine.rules.table import Call, batches, decomposes, require
 
 aten = torch.ops.aten
 
@@ -141,6 +141,15 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
     dim = wrap_dim(dim, x.dim())
     shape = [n if i == dim else 1 for i, n in enumerate(x.shape)]
     return x.masked_fill(index.new_zeros(shape, dtype=torch.bool).index_fill(dim, index, True), value)
+
+
+@decomposes("one_hot.default")
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """Torch's own skips the range check for a tensor subclass."""
+    out = aten.one_hot.default.decompose(tensor, num_classes)
+    require(tensor >= 0, "Class values must be non-negative.")
+    require(tensor < out.shape[-1], "Class values must be smaller than num_classes.")
+    return cast(Tensor, out)
 
 
 @decomposes("take")

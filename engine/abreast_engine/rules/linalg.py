@@ -40,24 +40,6 @@ def matrix_exp(call: Call) -> Any:
     return call.run(self=call["self"].contiguous()) if call.rank("self") >= 2 else NotImplemented
 
 
-@decomposes("linalg_pinv")
-def pinv(x: Tensor, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Any:
-    """For tolerances that differ by example."""
-    if x.dim() < 2:
-        return NotImplemented
-    if not x.numel():
-        return x.mH.clone()
-    if hermitian:
-        values, u = torch.linalg.eigh(x)
-        vh = u.mH
-    else:
-        u, values, vh = torch.linalg.svd(x, full_matrices=False)
-    atol = values.new_zeros(()) if atol is None else atol
-    rtol = (atol <= 0) * torch.finfo(x.dtype).eps * max(x.shape[-2:]) if rtol is None else rtol
-    cutoff = torch.maximum(atol, rtol * values.abs().amax(-1)).unsqueeze(-1)
-    return vh.mH * torch.where(values.abs() > cutoff, values, torch.inf).reciprocal().unsqueeze(-2) @ u.mH
-
-
 def _solve(call: Call, left: str, right: str) -> Any:
     """The right side may be vectors, which torch tells by shape: ask that of the example, not the batch."""
     if call.rank(right) != 1 and call.shape(right) != call.shape(left)[:-1]:

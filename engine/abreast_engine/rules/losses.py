@@ -98,7 +98,7 @@ def multi_margin_backward(
     slopes = (excess.sign() if p == 1 else 2 * excess) / scores.shape[1]
     slopes = slopes.scatter(1, target, -slopes.sum(1, keepdim=True))
     slopes = slopes if weight is None else slopes * weight.take(target)
-    return (slopes * _row_gradients(grad, scores, reduction)).view(x.shape)
+    return _row_gradients(grad, scores, reduction).mul(slopes).view(x.shape)
 
 
 @decomposes("multilabel_margin_loss_backward")
@@ -111,8 +111,8 @@ def multilabel_margin_backward(
     # [N, label, class]: whether a class that is not a label comes within the margin of the label
     close = (1 - scores.gather(1, target).unsqueeze(2) + scores.unsqueeze(1) > 0) & listed.unsqueeze(2)
     close = (close & (is_target == 0).unsqueeze(1)).to(x.dtype)
-    slopes: Tensor = close.sum(1).scatter_add(1, target, -close.sum(2)) / scores.shape[1]
-    return (slopes * _row_gradients(grad, scores, reduction)).view(x.shape)
+    slopes = close.sum(1).scatter_add(1, target, -close.sum(2)) / scores.shape[1]
+    return _row_gradients(grad, scores, reduction).mul(slopes).view(x.shape)
 
 
 @batches("_ctc_loss _ctc_loss_backward")

@@ -17,19 +17,35 @@ def whole_layer_norm(call: Call) -> Any:
     return call.run() if fits and call.only("input") else NotImplemented
 
 
+def _parameters_fit(call: Call, shape: tuple[int, ...]) -> bool:
+    x, names = call["input"], call.tensors()[1:]
+    # Only half-precision inputs may have parameters of another dtype.
+    return all(
+        call.shape(name) == shape and (call[name].dtype == x.dtype or x.itemsize == 2) for name in names
+    )
+
+
+def _scaled_and_shifted(call: Call, x: Tensor, after: tuple[int, ...]) -> Tensor:
+    """Applies each example's own weight and bias, which `after` lines up with their dims of x."""
+    out = x
+    for name, apply in (("weight", torch.mul), ("bias", torch.add)):
+        if call[name] is not None:
+            parameter = call.stacked(name)
+            out = apply(out, pad_rank(parameter.reshape(*parameter.shape, *after), x.dim() - 1))
+    return out.to(x.dtype)
+
+
 @batches("native_layer_norm")
 def layer_norm(call: Call) -> Any:
-    shape, rank = tuple(call["normalized_shape"]), call.rank("input")
-    if len(shape) > rank or any(call.shape(name) != shape for name in call.tensors()[1:]):
+    shape = tuple(call["normalized_shape"])
+    if len(shape) > call.rank("input"):
         return NotImplemented
     if call.only("input"):
         return call.run()
-    if len({call[name].dtype for name in call.tensors()}) > 1 and call["input"].itemsize > 2:
-        return NotImplemented  # only half-precision inputs may have parameters of another dtype
-    x, mean, rstd = call.run(input=call.stacked("input"), weight=None, bias=None)
-    out = x if call["weight"] is None else x * pad_rank(call.stacked("weight"), rank)
-    out = out if call["bias"] is None else out + pad_rank(call.stacked("bias"), rank)
-    return out.to(x.dtype), mean, rstd
+    if not _parameters_fit(call, shape):
+        return NotImplemented
+    out, mean, rstd = call.run(input=call.stacked("input"), weight=None, bias=None)
+    return _scaled_and_shifted(call, out, ()), mean, rstd
 
 
 @batches("native_layer_norm_backward")
@@ -61,11 +77,13 @@ def _dense(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 @batches("native_group_norm")
 def group_norm(call: Call) -> Any:
-    size = call.size
+    rows: dict[str, Any] = {**_dense(call.folded(input=0)), "N": call.size * call["N"]}
     if call.only("input"):
-        return call.unfolded(call.run(**_dense(call.folded(input=0)), N=size * call["N"]))
-    wide = _dense(call.folded(input=1, weight=0, bias=0))
-    return call.unfolded(call.run(**wide, C=size * call["C"], group=size * call["group"]), 1, 1, 1)
+        return call.unfolded(call.run(**rows))
+    if not _parameters_fit(call, (call["C"],)):
+        return NotImplemented
+    out, mean, rstd = call.unfolded(call.run(**rows, weight=None, bias=None))
+    return _scaled_and_shifted(call, out, (1,) * (out.dim() - 3)), mean, rstd
 
 
 @batches("native_group_norm_backward")
@@ -133,6 +151,7 @@ def batch_norm_backward(call: Call) -> Any:
     return call.unfolded(call.run(**_per_channel(call)), 1, 0, 0)
 
 
+decomposes("_weight_norm_interface_backward")(aten._weight_norm_differentiable_backward)
 use_torch_decompositions("""
     _batch_norm_with_update _native_batch_norm_legit_functional _weight_norm_interface batch_norm_backward
     cudnn_batch_norm_backward

@@ -88,6 +88,11 @@ def masked_fill_with_own_value(x: Tensor, mask: Tensor, value: Tensor) -> Any:
     return NotImplemented if value.dim() else torch.where(mask, value.to(x.device, x.dtype), x)
 
 
+@batches("_dirichlet_grad _standard_gamma_grad fake_quantize_per_tensor_affine_cachemask")
+def without_broadcasting(call: Call) -> Any:
+    return call.run(**{name: call.stacked(name) for name in call.tensors()})
+
+
 @batches("log_sigmoid_forward")
 def log_sigmoid(call: Call) -> Any:
     out, buffer = call.run()

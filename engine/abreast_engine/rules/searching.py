@@ -32,22 +32,14 @@ def _as_tensor(value: Any, beside: Tensor) -> Tensor:
     return torch.scalar_tensor(value, dtype=torch.result_type(beside, value), device=beside.device)
 
 
-@decomposes("searchsorted")
-def searchsorted_plainly(sequence: Tensor, value: Any, *, sorter: Any = None, **options: Any) -> Any:
-    """Without a Python number to look for, or a sorter."""
-    if (sorter is None and isinstance(value, Tensor)) or (
-        sorter is not None and sorter.shape != sequence.shape
-    ):
-        return NotImplemented
-    sequence = sequence if sorter is None else sequence.gather(-1, sorter)
+@decomposes("searchsorted.Scalar")
+def searchsorted_number(sequence: Tensor, value: Any, **options: Any) -> Tensor:
     return torch.searchsorted(sequence, _as_tensor(value, sequence), **options)
 
 
 @decomposes("bucketize")
 def bucketize(x: Any, boundaries: Tensor, **options: Any) -> Any:
-    if boundaries.dim() != 1:
-        return NotImplemented
-    return torch.searchsorted(boundaries, _as_tensor(x, boundaries), **options)
+    return searchsorted_number(boundaries, x, **options) if boundaries.dim() == 1 else NotImplemented
 
 
 @batches("isin.Tensor_Tensor isin.Tensor_Scalar")
@@ -106,36 +98,14 @@ def masked_scatter_backward(grad: Tensor, mask: Tensor, sizes: Sequence[int]) ->
     return grad.new_zeros(math.prod(sizes) + 1).put(_ordinals(mask), grad)[1:].view(sizes)
 
 
-_SEGMENT_STARTS = {"sum": 0, "mean": 0, "prod": 1, "max": -math.inf, "min": math.inf}
-
-
-@decomposes("segment_reduce")
-def segment_reduce(
-    data: Tensor, reduce: str, *, lengths: Any = None, offsets: Any = None, axis: int = 0, **options: Any
-) -> Any:
-    given, initial = lengths if offsets is None else offsets, options.get("initial")
-    if given is None or reduce not in _SEGMENT_STARTS or wrap_dim(axis, data.dim()) != given.dim() - 1:
-        return NotImplemented
-    axis, length = given.dim() - 1, data.shape[axis]
-    if given.shape[:-1] != data.shape[:axis] or not data.is_floating_point():
-        return NotImplemented
-    if offsets is None:
-        offsets = torch.constant_pad_nd(lengths.cumsum(-1), (1, 0))
-        if not options.get("unsafe"):
-            require(
-                (lengths >= 0) & (offsets[..., -1:] == length), "lengths must add up to the size of the data"
-            )
-    places = torch.arange(length, device=data.device).expand(*given.shape[:-1], length)
-    # Elements before the first segment or after the last go in two more segments, which are dropped.
-    segments = torch.searchsorted(offsets.contiguous(), places.contiguous(), right=True)
-    inner = (..., *[None] * (data.dim() - axis - 1))
-    shape = [offsets.shape[-1] + 1 if i == axis else n for i, n in enumerate(data.shape)]
-    out = data.new_full(shape, _SEGMENT_STARTS[reduce] if initial is None else initial)
-    how = {"mean": "sum", "max": "amax", "min": "amin"}.get(reduce, reduce)
-    out = out.scatter_reduce(axis, segments[inner].expand(data.shape), data, how).narrow(
-        axis, 1, shape[axis] - 2
-    )
-    return out / offsets.diff()[inner].clamp(min=int(initial is not None)) if reduce == "mean" else out
+@batches("segment_reduce _segment_reduce_backward")
+def segment_reduce(call: Call) -> Any:
+    tensors = {name: call.stacked(name).contiguous() for name in call.tensors()}
+    axis = wrap_dim(call["axis"], call.rank("data"))
+    # The kernel may not check these, and would read on into the next example.
+    ends = tensors["offsets"] if "offsets" in tensors else tensors["lengths"].cumsum(-1)
+    require((ends >= 0) & (ends <= call.shape("data")[axis]), "segments must lie within the data")
+    return call.run(**tensors, axis=axis + 1)
 
 
 @decomposes("masked_select")

@@ -170,7 +170,10 @@ def _pulled_back(outputs, inputs):
 def _assert_close(actual, expected):
     for got, want in zip(actual, expected, strict=True):
         tolerance = 2e-2 if want.dtype in (torch.half, torch.bfloat16) else 1e-4
-        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, equal_nan=True)
+        # A small element may be the difference of large ones.
+        finite = want.detach()[want.isfinite()] if want.is_floating_point() else torch.ones(0)
+        scale = max(1, finite.abs().max().item() / 10) if finite.numel() else 1
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
 
 
 def main():

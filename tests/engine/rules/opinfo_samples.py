@@ -66,7 +66,10 @@ def dtype_for(op, preferred=torch.float32):
 def samples(op, dtype):
     """The entry's samples, drawn once per example under different seeds."""
     draws = [_drawn(lambda: op.sample_inputs_func(op, "cpu", dtype, False), seed) for seed in range(BATCH)]
-    return [sample for versions in zip(*draws, strict=False) if (sample := _merged(versions)).places]
+    merged = [sample for versions in zip(*draws, strict=False) if (sample := _merged(versions)).places]
+    if op.name == "nn.functional.rrelu":  # draws once per negative element, so examples cannot share draws
+        return [sample for sample in merged if not any(leaf is True for leaf in sample.leaves)]
+    return merged
 
 
 def error_samples(op):
