@@ -65,6 +65,13 @@ def test_a_program_follows_branches_and_keeps_errors_apart(server):
     assert_obeys_the_law(server, route, [(torch.tensor(n % 6), torch.randn(3)) for n in range(80)])
 
 
+def test_a_programs_writes_reach_its_arguments(server):
+    xs = torch.randn(40, 2)
+    originals = xs.clone()
+    assert_same(submit(lambda x: x.mul_(2) + 1, xs, server.url).result(), list(2 * originals + 1))
+    assert_same(xs, 2 * originals)
+
+
 def test_a_function_that_cannot_be_captured_fails_the_job(server):
     with pytest.raises(CaptureError, match=r"test_remote\.py"):
         submit(lambda x: x * random.random(), torch.ones(3), server.url).result()

@@ -15,7 +15,7 @@ from abreast.wire.parts import Failure, Part, Rows
 from abreast_engine.errors import CaptureError
 from abreast_engine.programs.capture import Path
 from abreast_engine.programs.nests import arguments_of
-from abreast_engine.programs.paths import Paths
+from abreast_engine.programs.paths import Paths, split
 from abreast_engine.torch_private.nests import tree_flatten, tree_unflatten
 
 _UPLOAD_ROUNDS = 8
@@ -40,7 +40,8 @@ class RemoteProgram:
                 replies = wire.unpack(self._send(path, parts, stop), as_tensors)
                 for index, reply in zip(indices, replies, strict=True):
                     if type(reply) is not Failure:
-                        outcomes[index] = path.result(list(reply))
+                        inputs = split(examples[index]).tensors if path.written else ()
+                        outcomes[index] = path.result(reply, inputs)
                     elif reply.code == "guard_miss":
                         missed[index].append(path)
                         again.append(index)
