@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from types import FrameType
 
+UNKNOWN_LINE = "an unknown line"
 _LIBRARY_FOLDERS = (
     os.path.dirname(__file__) + os.sep,
     *(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
@@ -43,6 +44,12 @@ class GuardMiss(EngineError):
     """An example takes another path through the function than the one that a program recorded."""
 
 
+def first_line(error: BaseException) -> str:
+    """The error in brief, for an explanation."""
+    text = str(error).partition("\n")[0][:300]
+    return text if isinstance(error, EngineError) else f"{type(error).__name__}: {text}"
+
+
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     return not filename.startswith(_LIBRARY_FOLDERS)
@@ -53,4 +60,4 @@ def user_line(frame: FrameType | None = None) -> str:
     frame = frame or sys._getframe()
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else "an unknown line"
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else UNKNOWN_LINE

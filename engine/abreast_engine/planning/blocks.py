@@ -9,12 +9,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from abreast_engine.batching.parts import Part
 from abreast_engine.programs import nests
+from abreast_engine.programs.capture import device_of
 
 Rows = NDArray[np.intp]
+ARRAYS = (Tensor, np.ndarray)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Block:
     rows: Rows
     tensors: Sequence[Tensor]
@@ -26,6 +29,11 @@ class Block:
         index = which if isinstance(which, slice) else torch.from_numpy(which)
         return Block(self.rows[which], [tensor[index] for tensor in self.tensors])
 
+    def beside(self, inputs: "Block") -> "Block":
+        """Results go to the device that the inputs came from."""
+        device = device_of(inputs.tensors)
+        return Block(self.rows, [tensor.to(device) for tensor in self.tensors])
+
     def example(self, index: int = 0) -> list[Tensor]:
         return [tensor[index] for tensor in self.tensors]
 
@@ -33,14 +41,24 @@ class Block:
         """Each example's tensors, in memory of their own."""
         if not self.tensors:
             return iter([()] * len(self))
-        return zip(*[torch.unbind_copy(tensor) for tensor in self.tensors], strict=True)
+        return zip(*map(unstacked, self.tensors), strict=True)
+
+
+def unstacked(tensor: Tensor) -> Sequence[Tensor]:
+    examples: Sequence[Tensor] = torch.ops.aten.unbind_copy.int(tensor)
+    return examples
+
+
+def block_of(part: Part, rows: Rows, first: int = 0) -> Block:
+    """The leaves, from `first` on, that vmap gave for one part of the examples at `rows`."""
+    rows = rows if part.rows is None else rows[part.rows]
+    pairs = zip(part.leaves[first:], part.batched[first:], strict=True)
+    return Block(rows, [(x if batched else x.expand(len(rows), *x.shape)).detach() for x, batched in pairs])
 
 
 def form_of(leaves: Sequence[Any]) -> Hashable:
     """Equal for examples whose leaves can be stacked."""
-    return tuple([
-        (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, Tensor | np.ndarray) else None for leaf in leaves
-    ])  # fmt: skip
+    return tuple([(x.shape, x.dtype, x.device) if isinstance(x, ARRAYS) else None for x in leaves])
 
 
 def stack(rows: Sequence[int], examples: Sequence[Sequence[Any]]) -> Block:
@@ -51,7 +69,7 @@ def stack(rows: Sequence[int], examples: Sequence[Sequence[Any]]) -> Block:
 def _stack_column(column: Sequence[Any]) -> Tensor:
     if isinstance(column[0], Tensor):
         with torch.no_grad():
-            return nests.as_tensor(torch.stack(column))
+            return nests.as_tensor(torch.stack(list(column)))
     if isinstance(column[0], np.ndarray):
         return nests.as_tensor(np.stack(column))
     dtype = nests.NUMBER_DTYPES[type(column[0])]
@@ -63,5 +81,8 @@ def _stack_column(column: Sequence[Any]) -> Tensor:
 
 def merged(blocks: Sequence[Block]) -> list[Tensor]:
     """The tensors of blocks that cover rows 0 to n between them, in that order."""
-    order = torch.from_numpy(np.argsort(np.concatenate([block.rows for block in blocks])))
-    return [torch.cat(column)[order] for column in zip(*[block.tensors for block in blocks], strict=True)]
+    rows = np.concatenate([block.rows for block in blocks])
+    joined = [torch.cat(column) for column in zip(*[block.tensors for block in blocks], strict=True)]
+    if (rows[1:] > rows[:-1]).all():
+        return [tensor.contiguous() for tensor in joined]
+    return list(Block(rows, joined)[np.argsort(rows)].tensors)

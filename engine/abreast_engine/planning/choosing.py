@@ -1,44 +1,43 @@
 """Chooses between implementations by timing them on the work that comes, so that no run is wasted."""
 
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-TRIALS = 3  # the first run of a kernel often compiles it, and any run may be interrupted
-_HOPELESS = 3.0  # times slower than the best, after two runs
+_FEWEST_RUNS = 2  # the first run of a kernel often compiles it
+_MOST_RUNS = 9
+_ENOUGH_SECONDS = 0.01
+_HOPELESS = 3.0  # times slower than the best
 
 
 class Contest:
-    """The race between `count` implementations, held once for each doubling of the size of the work."""
+    """A race, held once for each doubling of the size of the work."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
-        self.winners: dict[Hashable, int] = {}
-        self._times: dict[Hashable, list[list[float]]] = {}
+    def __init__(self) -> None:
+        self.winners: dict[int, int] = {}
+        self._times: dict[int, list[list[float]]] = {}  # seconds for a unit of work, by bucket and candidate
 
-    def run(self, candidates: list[Callable[..., Any]], size: int, *args: Any) -> Any:
+    def run(self, candidates: Sequence[Callable[..., Any]], size: int, *args: Any) -> Any:
         bucket = size.bit_length()
         winner = self.winners.get(bucket)
         if winner is not None:
             return candidates[winner](*args)
-        times = self._times.setdefault(bucket, [[] for _ in range(self.count)])
-        turn = min(self._contenders(times), key=lambda index: len(times[index]), default=0)
+        times = self._times.setdefault(bucket, [[] for _ in candidates])
+        turn = min(_contenders(times, size), key=lambda index: len(times[index]), default=0)
         start = time.perf_counter()
         result = candidates[turn](*args)
-        times[turn].append((time.perf_counter() - start) / max(size, 1))
-        if not self._contenders(times):
-            self.winners[bucket] = min(range(self.count), key=lambda index: min(times[index]))
+        times[turn].append((time.perf_counter() - start) / size)
+        if not _contenders(times, size):
+            self.winners[bucket] = min(range(len(times)), key=lambda index: min(times[index]))
         return result
 
-    @property
-    def is_settled(self) -> bool:
-        return self._times.keys() <= self.winners.keys()
 
-    @staticmethod
-    def _contenders(times: list[list[float]]) -> list[int]:
-        best = min((min(runs) for runs in times if runs), default=0.0)
-        return [
-            index
-            for index, runs in enumerate(times)
-            if len(runs) < 2 or (len(runs) < TRIALS and min(runs) < _HOPELESS * best)
-        ]
+def _contenders(times: list[list[float]], size: int) -> list[int]:
+    """Those that have not yet been timed enough. Short runs are the noisiest, and the cheapest to repeat."""
+    best = min((min(runs) for runs in times if runs), default=0.0)
+    wanted = _MOST_RUNS if best * size * _MOST_RUNS < _ENOUGH_SECONDS else _FEWEST_RUNS + 1
+    return [
+        index
+        for index, runs in enumerate(times)
+        if len(runs) < _FEWEST_RUNS or (len(runs) < wanted and min(runs) < _HOPELESS * best)
+    ]

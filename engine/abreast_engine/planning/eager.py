@@ -9,8 +9,10 @@ from torch import Tensor
 
 from abreast_engine.batching.parts import run_in_parts
 from abreast_engine.errors import CaptureError
-from abreast_engine.planning.blocks import Block
+from abreast_engine.planning.blocks import Block, block_of
 from abreast_engine.programs import nests
+from abreast_engine.programs.capture import Path
+from abreast_engine.programs.indices import sparing_the_gpu
 from abreast_engine.programs.standins import StandIns
 from abreast_engine.torch_private.tensors import version_of
 
@@ -21,6 +23,7 @@ class Results:
 
     outline: nests.Outline
     block: Block
+    path: Path | None = None  # that gave them, on the "plan" tier
 
 
 class _Unbatched:
@@ -46,9 +49,9 @@ def run_under_vmap(
             stand_ins.refusals.append(CaptureError("it changes its arguments"))
         return _Unbatched(nests.flatten(result, leaves, StandIns.claim)), list(map(nests.as_tensor, leaves))
 
-    inputs = [tensor.detach().clone() for tensor in block.tensors]
-    versions = list(map(version_of, inputs))
-    with torch.enable_grad() if uses_autograd else torch.no_grad():
+    with torch.inference_mode(False), torch.set_grad_enabled(uses_autograd), sparing_the_gpu():
+        inputs = [tensor.detach().clone() for tensor in block.tensors]
+        versions = list(map(version_of, inputs))
         parts = run_in_parts(example, tuple(inputs))
     for refusal in stand_ins.refusals:
         raise refusal
@@ -56,11 +59,8 @@ def run_under_vmap(
         raise CaptureError("it changes its arguments")
     results, failed = [], []
     for part in parts:
-        rows = block.rows if part.rows is None else block.rows[part.rows]
-        if part.error is not None:
-            failed += rows.tolist()
-            continue
-        pairs = zip(part.leaves[1:], part.batched[1:], strict=True)
-        tensors = [(x if batched else x.expand(len(rows), *x.shape)).detach() for x, batched in pairs]
-        results.append(Results(part.leaves[0].value, Block(rows, tensors)))
+        if part.error is None:
+            results.append(Results(part.leaves[0].value, block_of(part, block.rows, first=1)))
+        else:
+            failed += (block.rows if part.rows is None else block.rows[part.rows]).tolist()
     return results, failed

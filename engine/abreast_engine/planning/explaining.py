@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from abreast_engine.planning.runner import Runner
+from abreast_engine.errors import UNKNOWN_LINE
+from abreast_engine.planning.executing import Executor
 from abreast_engine.planning.staging import Mode
 from abreast_engine.planning.tiers import Tiers
 from abreast_engine.programs.capture import Path
@@ -29,9 +30,9 @@ def explain(name: str, tiers: Tiers) -> str:
     lines = [f"{name}: tier {tier_of(tiers)}"]
     for number, (path, runner) in enumerate(tiers.runners.items(), 1):
         lines.append(
-            f"  path {number}: {_inputs(path)} on {runner.device}, program {path.program.digest[:12]}"
+            f"  path {number}: {_inputs(path)} on {runner.executor.device}, program {path.program.digest[:12]}"
         )
-        lines += [f"    {line}" for line in _runner(runner)]
+        lines += [f"    {line}" for line in _executor(runner.executor)]
     if tiers.not_planned:
         subject = "some examples run on a lower tier" if tiers.runners else "not planned"
         lines.append(f"  {subject}: {tiers.not_planned}")
@@ -44,23 +45,25 @@ def explain(name: str, tiers: Tiers) -> str:
 
 
 def _inputs(path: Path) -> str:
-    return ", ".join(
-        f"{str(x.dtype).removeprefix('torch.')}[{', '.join(str(n) if isinstance(n, int) else '*' for n in x.shape)}]"
-        for x in path.signature.inputs
-    )
+    described = []
+    for value in path.signature.inputs:
+        shape = ", ".join(str(size) if isinstance(size, int) else "*" for size in value.shape)
+        described.append(f"{str(value.dtype).removeprefix('torch.')}[{shape}]")
+    return ", ".join(described)
 
 
-def _runner(runner: Runner) -> Iterator[str]:
-    if runner.pipeline is None:
-        yield f"replayed under eager vmap: {runner.problem}" if runner.problem else "not compiled yet"
+def _executor(executor: Executor) -> Iterator[str]:
+    if executor.pipeline is None:
+        yield f"replayed under eager vmap: {executor.problem}" if executor.problem else "not compiled yet"
         return
-    stages = runner.pipeline.stages
+    stages = executor.pipeline.stages
     for mode in Mode:
         if steps := [step for stage in stages if stage.mode is mode for step in stage.part.steps]:
             yield f"{mode.value}: {_summary(steps)}"
     problems = dict.fromkeys((stage.problem, _summary(stage.part.steps)) for stage in stages if stage.problem)
     for problem, steps_run in problems:
         yield f"under eager vmap ({problem}): {steps_run}"
+    yield from dict.fromkeys(note for stage in stages if stage.tuned and (note := stage.tuned.description))
     if not problems:
         yield "every op is batched by a rule"
 
@@ -68,7 +71,11 @@ def _runner(runner: Runner) -> Iterator[str]:
 def _summary(steps: list[Step]) -> str:
     counts = Counter(step.op.overloadpacket.__name__ for step in steps if not step.op.is_view)
     listed = [name if count == 1 else f"{count} x {name}" for name, count in counts.most_common(_MOST_OPS)]
-    lines = list(dict.fromkeys(step.line for step in steps if step.line and not step.op.is_view))
+    lines = list(
+        dict.fromkeys(
+            step.line for step in steps if step.line not in ("", UNKNOWN_LINE) and not step.op.is_view
+        )
+    )
     more = ["..."] if len(counts) > _MOST_OPS else []
     return (", ".join(listed + more) or "views only") + (
         f" ({', '.join(lines[:_MOST_OPS])})" if lines else ""

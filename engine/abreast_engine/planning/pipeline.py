@@ -1,12 +1,14 @@
 """Runs a program's stages on groups of examples, packing and unpacking values between them."""
 
+import functools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from abreast_engine.planning.attention import Segments
 from abreast_engine.planning.simplifying import simplified
 from abreast_engine.planning.stages import Stage
 from abreast_engine.planning.staging import Mode, ragged_dim, split_into_parts
@@ -44,7 +46,7 @@ class Pipeline:
         ragged = dict.fromkeys(value.shape[dim] for value, dim in self._dims.items())
         self._totals = {size: Symbol(BATCH.index - 1 - number) for number, size in enumerate(ragged)}
         self.stages = [Stage(part, sizes, self._shared, self._totals, device) for part in parts]
-        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._inputs, self._outputs, self._device = graph.inputs, graph.outputs, device
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))
         self._buffers = {(value.shape, value.dtype.itemsize) for value in values}
@@ -57,7 +59,6 @@ class Pipeline:
             value: stage for stage in self.stages for value in stage.inputs if value not in graph.outputs
         }
         self._spent = {stage: [x for x in stage.inputs if last_use.get(x) is stage] for stage in self.stages}
-        self._only = self._single_stage()
 
     def fit(self, shapes: Shapes) -> Fit | None:
         sizes = self._signature.bind(shapes)
@@ -72,10 +73,6 @@ class Pipeline:
 
     def run(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
         """Each group's outputs. They may be views of inputs, of constants or of other groups' outputs."""
-        if self._only is not None and len(groups) == 1:
-            stage, order = self._only
-            group = groups[0]
-            return [stage.run({**group.fit.sizes, BATCH: group.count}, *[group.inputs[i] for i in order])]
         values = _Values(groups, self._dims, self._shared)
         for position, value in enumerate(self._inputs):
             values.parts[value] = [group.inputs[position] for group in groups]
@@ -83,12 +80,18 @@ class Pipeline:
         for size, symbol in self._totals.items():
             totals[symbol] = sum(group.count * group.fit.lengths[size] for group in groups)
         sizes = [{**group.fit.sizes, BATCH: group.count} for group in groups]
+
+        @functools.cache
+        def segments(size: Size) -> Segments:
+            return Segments([(group.count, group.fit.lengths[size]) for group in groups], self._device)
+
         for stage in self.stages:
             if stage.mode is Mode.GROUPED:
                 results = list(map(stage.run, sizes, *map(values.by_group, stage.inputs)))
                 values.parts.update(zip(stage.outputs, zip(*results, strict=True), strict=True))
             else:
-                outputs = stage.run(totals, *map(values.whole, stage.inputs))
+                layout = segments(stage.inputs[0].shape[2]) if stage.mode is Mode.ATTENTION else totals
+                outputs = stage.run(layout, *map(values.whole, stage.inputs))
                 values.wholes.update(zip(stage.outputs, outputs, strict=True))
             for value in self._spent[stage]:
                 values.parts.pop(value, None)
@@ -96,14 +99,39 @@ class Pipeline:
         columns = [values.stacked(value) for value in self._outputs]
         return [[column[index] for column in columns] for index in range(len(groups))]
 
-    def _single_stage(self) -> tuple[Stage, list[int]] | None:
-        """A shortcut for the common plan whose one stage gives exactly the outputs."""
-        if len(self.stages) != 1 or self.stages[0].mode is Mode.PACKED:
-            return None
-        stage = self.stages[0]
-        if stage.outputs != self._outputs or not self._shared.isdisjoint(stage.outputs):
-            return None
-        return stage, [self._inputs.index(value) for value in stage.inputs]
+    def for_one_group(self, fit: Fit, count: int) -> Callable[..., Sequence[Tensor]]:
+        """Takes a group's inputs to outputs that own their memory, with as little Python as can be."""
+        stage = self.stages[0] if len(self.stages) == 1 else None
+        if stage is None or stage.mode is not Mode.DENSE or not set(self._outputs) <= set(stage.outputs):
+            return lambda *inputs: list(map(_copy, self.run([Group(fit, count, inputs)])[0]))
+        run, sizes = stage.run, {BATCH: count}
+        given = [self._inputs.index(value) for value in stage.inputs]
+        taken = [
+            (index, Tensor.contiguous if stage.owns[index] and self._outputs.count(value) == 1 else _copy)
+            for value in self._outputs
+            for index in [stage.outputs.index(value)]
+        ]
+
+        def run_group(*inputs: Tensor) -> Sequence[Tensor]:
+            outputs = run(sizes, *[inputs[position] for position in given])
+            return [finish(outputs[index]) for index, finish in taken]
+
+        return run_group
+
+    def settles(self, run: Callable[[], None]) -> bool:
+        """Runs a batch, and waits for whatever that asks to have compiled. True if nothing was left to tune."""
+        tuned = [stage.tuned for stage in self.stages if stage.tuned]
+        for stage in tuned:
+            stage.eager = stage.is_settled = True
+        run()
+        for stage in tuned:
+            stage.eager = False
+            stage.wait()
+        return all(stage.is_settled for stage in tuned)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _Values:

@@ -2,34 +2,30 @@
 
 import hashlib
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, get_args
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from abreast_engine.errors import ImpureError
+from abreast_engine.errors import EngineError, ImpureError
 from abreast_engine.planning import explaining, stacking
-from abreast_engine.planning.blocks import Block, form_of, stack
+from abreast_engine.planning.direct import Failure, land_writes
 from abreast_engine.planning.eager import Results
+from abreast_engine.planning.executing import Shortcut
+from abreast_engine.planning.runner import Runner
 from abreast_engine.planning.tiers import Routed, Tier, Tiers
 from abreast_engine.programs import nests
+from abreast_engine.programs.capture import Path
 from abreast_engine.programs.reachable import reach
-from abreast_engine.torch_private.nests import tree_flatten, tree_unflatten
 from abreast_engine.torch_private.tensors import raw_bytes
+from abreast_engine.torch_private.tracing import replaying
 
-
-class Failure:
-    """Holds what a function raised, which an exception that it returned must not be taken for."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error
+_MAX_SHORTCUTS = 1024
 
 
 class Plan:
-    """A snapshot of a per-example function that runs batches of examples as fast as it can, without gradients."""
+    """A snapshot of a per-example function, for running batches of examples without gradients."""
 
     def __init__(
         self,
@@ -47,6 +43,8 @@ class Plan:
             raise ValueError(f"tier must be one of {', '.join(map(repr, get_args(Tier)))}, not {tier!r}")
         self._fn, self._tier = fn, tier
         self._device = None if device is None else torch.device(device)
+        if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
+            raise EngineError(f"device {device!r} was asked for, but torch finds no CUDA device")
         self._follow_weights, self._copy_weights = follow_weights, copy_weights
         self._lock = threading.RLock()
         self.refresh()
@@ -59,6 +57,7 @@ class Plan:
         """Takes a new snapshot of the function and its weights."""
         with self._lock:
             self._tiers = Tiers(self._fn, self._device, self._tier, self._copy_weights)
+            self._shortcuts: dict[Hashable, tuple[Path, Runner, Shortcut]] = {}
 
     def explain(self) -> str:
         with self._lock:
@@ -71,122 +70,98 @@ class Plan:
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
     def warm(self, examples: Iterable[Any]) -> None:
-        """Blocks until tuning for batches like this one is done."""
-        examples = list(examples)
-        for _ in range(8):
-            self.map(examples, return_exceptions=True)
+        """Blocks until tuning for such examples is done."""
+        listing = stacking.Listed(examples)
+        with self._lock:
+            tiers = self._current()
+            try:
+                for outline, blocks in {} if tiers.impure else listing.blocks.items():
+                    tiers.route(outline, list(blocks), Routed())
+                    for path in tiers.paths.known.get(outline, ()):
+                        tiers.runners[path].tune(blocks)
+            except ImpureError as error:
+                self._become_impure(error)
 
     def map(self, examples: Iterable[Any], return_exceptions: bool = False) -> list[Any]:
         """Each example's result. An example that is a tuple is the argument list."""
-        calls = [nests.arguments_of(example) for example in examples]
-        members: dict[Hashable, list[int]] = defaultdict(list)
-        leaves: list[list[Any]] = [[] for _ in calls]
-        routed = Routed()
-        for row, arguments in enumerate(calls):
-            try:
-                members[nests.flatten(arguments, leaves[row]), form_of(leaves[row])].append(row)
-            except (nests.Opaque, RuntimeError):
-                routed.direct.append(row)
-        blocks: dict[nests.Outline, list[Block]] = defaultdict(list)
-        for (outline, _), rows in members.items():  # type: ignore[misc]
-            try:
-                blocks[outline].append(stack(rows, [leaves[row] for row in rows]))  # type: ignore[has-type]
-            except nests.Opaque:
-                routed.direct += rows
-        results, outcomes = self._run(blocks, routed, len(calls), calls.__getitem__, leaves.__getitem__)
-        listed = stacking.listed(results, outcomes, len(calls))
-        for row in sorted(outcomes):
-            if type(listed[row]) is Failure:
+        listing = stacking.Listed(examples)
+        results, outcomes = self._run(listing)
+        for row, outcome in outcomes.items():
+            if type(outcome) is Failure:
                 if not return_exceptions:
-                    raise listed[row].error
-                listed[row] = listed[row].error
-        return listed
+                    raise outcome.error
+                outcomes[row] = outcome.error
+        return stacking.listed(results, outcomes, listing.size)
 
     def __call__(self, *stacked: Any) -> Any:
         """Examples along dim 0 of each tensor and array in, stacked results out. Plain values go to all."""
+        key = tuple([(x.shape, x.dtype, x.is_cpu) if type(x) is Tensor else None for x in stacked])
+        with self._lock:
+            self._current()
+            if found := self._shortcuts.get(key):
+                path, runner, shortcut = found
+                try:
+                    with runner.lock, replaying():
+                        outputs = shortcut(*stacked)
+                except Exception:  # the long way finds out whose error it is
+                    outputs = None
+                if outputs is not None:
+                    return (
+                        outputs[0] if len(path.outline) == 1 else nests.rebuild(path.outline, iter(outputs))
+                    )
+            return self._call_the_long_way(stacked, key)
+
+    def _call_the_long_way(self, stacked: tuple[Any, ...], key: tuple[Any, ...]) -> Any:
         batch = stacking.Stacked(stacked)
         if not batch.size:
             return stacking.emptied(self(*batch.with_one_example()))
-        blocks = {batch.outline: [Block(np.arange(batch.size), batch.tensors)]}
-        results, outcomes = self._run(blocks, Routed(), batch.size, batch.arguments, batch.leaves)
-        for row in sorted(outcomes):
-            if type(outcomes[row]) is Failure:
-                raise outcomes[row].error
+        results, outcomes = self._run(batch)
+        for outcome in outcomes.values():
+            if type(outcome) is Failure:
+                raise outcome.error
+        if len(self._shortcuts) >= _MAX_SHORTCUTS:
+            self._shortcuts.clear()
+        self._shortcuts.pop(key, None)
+        path = results[0].path if len(results) == 1 and not outcomes and None not in key else None
+        if path and (runner := self._tiers.runners.get(path)):
+            simple = not path.written and all(kind is Tensor for kind in path.kinds)
+            placed = self._device or all(device == path.device for device in path.devices)
+            with runner.lock:
+                if simple and placed and (shortcut := runner.executor.shortcut(stacked)):
+                    self._shortcuts[key] = path, runner, shortcut
         return stacking.stacked(results, outcomes)
 
-    def _run(
-        self,
-        blocks: dict[nests.Outline, list[Block]],
-        routed: Routed,
-        count: int,
-        arguments_at: Callable[[int], tuple[Any, ...]],
-        leaves_at: Callable[[int], Sequence[Any]],
-    ) -> tuple[list[Results], dict[int, Any]]:
-        """The batched results, and the outcome of each row that was called directly."""
+    def _become_impure(self, error: ImpureError) -> None:
+        self._shortcuts.clear()
+        self._tiers.become_impure(error)
+
+    def _current(self) -> Tiers:
+        if self._follow_weights and not self._tiers.impure and self._tiers.paths.snapshot.is_stale():
+            self.refresh()
+        return self._tiers
+
+    def _run(self, batch: stacking.Listed | stacking.Stacked) -> tuple[list[Results], dict[int, Any]]:
+        """The batched results, and the outcome of each row that was called directly, in order."""
         with self._lock:
-            if self._follow_weights and not self._tiers.impure and self._tiers.paths.snapshot.is_stale():
-                self.refresh()
-            tiers = self._tiers
+            tiers = self._current()
             if not tiers.impure:
                 try:
-                    for outline, alike in blocks.items():
-                        tiers.route(outline, alike, routed)
-                    if routed.writes and not _land_writes(routed, count, leaves_at):
-                        routed = Routed(direct=list(range(count)))
-                    fn = tiers.paths.snapshot.fn
-                    outcomes = {row: _call(fn, arguments_at(row)) for row in sorted(routed.direct)}
+                    routed = Routed(direct=list(batch.unstackable))
+                    for outline, blocks in batch.blocks.items():
+                        tiers.route(outline, list(blocks), routed)
+                    if routed.writes and not land_writes(routed.writes, batch.size, batch.leaves):
+                        routed = Routed(direct=list(range(batch.size)))
+                    outcomes = {
+                        row: tiers.call_directly(batch.arguments(row)) for row in sorted(routed.direct)
+                    }
                     if routed.ran_python or outcomes:
                         tiers.paths.watch.check_state()
                     return routed.results, outcomes
                 except ImpureError as error:
-                    tiers.become_impure(error)
-            return [], {row: _call(self._fn, arguments_at(row)) for row in range(count)}
+                    self._become_impure(error)
+            return [], {row: tiers.call_directly(batch.arguments(row)) for row in range(batch.size)}
 
 
 def plan(fn: Callable[..., Any], *, device: Any = None, tier: Tier = "auto") -> Plan:
     """Captures `fn`, written for one example, when it first runs, and replays it on batches."""
     return Plan(fn, device=device, tier=tier)
-
-
-def _call(fn: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    try:
-        with torch.enable_grad():
-            result = fn(*arguments)
-    except Exception as error:
-        return Failure(error)
-    leaves, structure = tree_flatten(result)
-    return tree_unflatten([_owned(leaf) for leaf in leaves], structure)
-
-
-def _owned(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        return leaf.detach().clone()
-    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-
-
-def _land_writes(routed: Routed, count: int, leaves_at: Callable[[int], Sequence[Any]]) -> bool:
-    """Copies changed arguments back. False if some share memory, where only the order of a loop is right."""
-    tensors = [
-        nests.as_tensor(x)
-        for row in range(count)
-        for x in leaves_at(row)
-        if isinstance(x, Tensor | np.ndarray)
-    ]
-    spans = sorted(
-        (
-            x.data_ptr(),
-            x.data_ptr()
-            + x.itemsize * sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)),
-        )
-        for x in tensors
-        if x.numel()
-    )
-    if any(later[0] <= earlier[1] for earlier, later in zip(spans, spans[1:], strict=False)):
-        return False
-    with torch.no_grad():
-        for positions, block in routed.writes:
-            for index, row in enumerate(block.rows.tolist()):
-                for position, changed in zip(positions, block.example(index), strict=True):
-                    target = leaves_at(row)[position]
-                    target[...] = changed if isinstance(target, Tensor) else changed.numpy(force=True)
-    return True

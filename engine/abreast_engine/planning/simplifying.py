@@ -13,7 +13,7 @@ from abreast_engine.torch_private.ops import Op
 aten = torch.ops.aten
 
 # None keeps the step. Otherwise: the steps to run in its place, and the values that stand for its outputs.
-Rewrite = Callable[[Step], tuple[list[Step], list[Value]] | None]
+Replacement = tuple[list[Step], list[Value]] | None
 
 _NEED_DENSE_INPUT = (aten.view_as_complex.default, aten.view.dtype)
 _SAME_IF_SHAPE_IS = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.clone.default)
@@ -21,7 +21,7 @@ _FAIL_ON_FLOATS = ("linalg", "cholesky", "binary_cross_entropy", "histc")
 _FAIL_ON_INTEGERS = ("div", "floor_divide", "remainder", "fmod")
 
 
-def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
+def rewritten(graph: Graph, rewrite: Callable[[Step], Replacement]) -> Graph:
     renamed: dict[Value, Value] = {}
 
     def rename(item: Any) -> Any:
@@ -37,7 +37,7 @@ def rewritten(graph: Graph, rewrite: Rewrite) -> Graph:
 
 
 def fold_constants(graph: Graph, device: torch.device) -> Graph:
-    def fold(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def fold(step: Step) -> Replacement:
         known = all(value.constant is not None for value in step.inputs)
         if (
             not known
@@ -94,11 +94,15 @@ def _without_needless_views(graph: Graph) -> Graph:
     """Makes each step that keeps the order of elements a reshape, and each chain of those a single one."""
     sources: dict[Value, Value] = {}
 
-    def simplify(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def simplify(step: Step) -> Replacement:
         if step.op in _NEED_DENSE_INPUT:  # the clone that made it so may be gone
             dense = Value(step.args[0].dtype, step.args[0].shape)
             clone = Step(aten.clone.default, step.args[:1], {"memory_format": torch.contiguous_format}, dense)
             return [clone, Step(step.op, (dense, *step.args[1:]), {}, step.result, step.line)], step.outputs
+        if step.op is aten.cat.default:  # a cache of keys and values starts out empty
+            kept = [x for x in step.args[0] if x.shape != (0,) or x.dtype != step.result.dtype]
+            if len(kept) == 1 and kept[0].dtype == step.result.dtype:
+                return [], kept
         if not _keeps_order(step):
             return None
         source = sources.get(step.args[0], step.args[0])
@@ -137,7 +141,7 @@ def _without_repeats(graph: Graph) -> Graph:
             return tuple(map(key_of, item))
         return repr(item) if isinstance(item, int | float | complex) else item  # 1, 1.0 and True differ
 
-    def reuse(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def reuse(step: Step) -> Replacement:
         if step.is_random:
             return None
         key = step.op, key_of(step.args), key_of(sorted(step.kwargs.items()))

@@ -1,17 +1,38 @@
 """Between the caller's arguments and results, and blocks."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from abreast_engine.planning.blocks import Block, merged
+from abreast_engine.planning.blocks import ARRAYS, Block, form_of, merged, stack, unstacked
 from abreast_engine.planning.eager import Results
 from abreast_engine.programs import nests
+from abreast_engine.programs.standins import StandIns
 
-_ARRAYS = (Tensor, np.ndarray)
+
+class Listed:
+    """Examples one by one, gathered into blocks."""
+
+    def __init__(self, examples: Iterable[Any]) -> None:
+        calls = [nests.arguments_of(example) for example in examples]
+        leaves: list[list[Any]] = [[] for _ in calls]
+        self.size, self.arguments, self.leaves = len(calls), calls.__getitem__, leaves.__getitem__
+        self.blocks: dict[nests.Outline, list[Block]] = defaultdict(list)
+        self.unstackable: list[int] = []
+        members: dict[tuple[nests.Outline, Hashable], list[int]] = defaultdict(list)
+        for row, (arguments, own) in enumerate(zip(calls, leaves, strict=True)):
+            try:
+                members[nests.flatten(arguments, own), form_of(own)].append(row)
+            except (nests.Opaque, RuntimeError):  # a nested tensor has no shape, and a cycle no end
+                self.unstackable.append(row)
+        for (outline, _), rows in members.items():
+            try:
+                self.blocks[outline].append(stack(rows, [leaves[row] for row in rows]))
+            except nests.Opaque:
+                self.unstackable += rows
 
 
 class Stacked:
@@ -21,20 +42,22 @@ class Stacked:
         self._leaves: list[Any] = []
         try:
             self.outline = nests.flatten(arguments, self._leaves)
-            tensors = list(map(nests.as_tensor, self._leaves))
+            tensors = [nests.as_tensor(leaf).detach() for leaf in self._leaves]
         except nests.Opaque as error:
             raise TypeError(f"a stacked call cannot take {error}; use .map(examples)") from None
-        counts = {leaf.shape[:1] for leaf in self._leaves if isinstance(leaf, _ARRAYS)}
+        counts = {leaf.shape[:1] for leaf in self._leaves if isinstance(leaf, ARRAYS)}
         if len(counts) != 1 or () in counts:
-            shapes = [tuple(leaf.shape) for leaf in self._leaves if isinstance(leaf, _ARRAYS)]
+            shapes = [tuple(leaf.shape) for leaf in self._leaves if isinstance(leaf, ARRAYS)]
             raise ValueError(
                 f"a stacked call needs tensors with the same number of examples along dim 0, not {shapes}"
             )
-        ((self.size,),) = counts
+        self.size: int = counts.pop()[0]
         self.tensors = [x if x.ndim else x.expand(self.size) for x in tensors]
+        self.blocks = {self.outline: [Block(np.arange(self.size), self.tensors)]}
+        self.unstackable: list[int] = []
 
     def leaves(self, row: int) -> list[Any]:
-        return [leaf[row, ...] if isinstance(leaf, _ARRAYS) else leaf for leaf in self._leaves]
+        return [leaf[row, ...] if isinstance(leaf, ARRAYS) else leaf for leaf in self._leaves]
 
     def arguments(self, row: int) -> Any:
         return nests.rebuild(self.outline, iter(self.leaves(row)))
@@ -42,7 +65,7 @@ class Stacked:
     def with_one_example(self) -> Any:
         """Of ones, to find the shapes of an empty batch's results."""
         leaves = [
-            nests.from_tensor(x.new_ones(1, *x.shape[1:]), type(leaf)) if isinstance(leaf, _ARRAYS) else leaf
+            nests.from_tensor(x.new_ones(1, *x.shape[1:]), type(leaf)) if isinstance(leaf, ARRAYS) else leaf
             for leaf, x in zip(self._leaves, self.tensors, strict=True)
         ]
         return nests.rebuild(self.outline, iter(leaves))
@@ -70,7 +93,7 @@ def listed(results: Sequence[Results], outcomes: dict[int, Any], count: int) -> 
 
 def _unstacked(stacked: Tensor, kind: type) -> Sequence[Any]:
     if kind is Tensor:
-        return torch.unbind_copy(stacked)
+        return unstacked(stacked)
     if kind is np.ndarray:
         return [np.array(example) for example in stacked.numpy(force=True)]
     return list(map(kind, stacked.tolist()))
@@ -81,7 +104,7 @@ def stacked(results: list[Results], outcomes: dict[int, Any]) -> Any:
     try:
         for row, result in outcomes.items():
             leaves: list[Any] = []
-            outline = nests.flatten(result, leaves)
+            outline = nests.flatten(result, leaves, StandIns.claim)
             results.append(
                 Results(outline, Block(np.array([row]), [nests.as_tensor(x)[None] for x in leaves]))
             )

@@ -5,14 +5,17 @@ from typing import Any
 
 import torch
 
-from abreast_engine.errors import EngineError
-from abreast_engine.planning.kernels import with_kernels
-from abreast_engine.planning.simplifying import simplified
+from abreast_engine.errors import first_line
+from abreast_engine.planning.attention import PackedAttention
+from abreast_engine.planning.cpu.tuning import TunedStage
+from abreast_engine.planning.gpu.graphs import GpuStage, record_cuda_graph
+from abreast_engine.planning.simplifying import producers, simplified
 from abreast_engine.planning.staging import Mode, Part
-from abreast_engine.planning.tracing import batched, under_vmap
+from abreast_engine.planning.tracing import BATCH, batched, under_vmap
 from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes, Step, Value, map_leaves
-from abreast_engine.programs.sizes import Size, Symbol, Term, is_symbolic, symbols_in
+from abreast_engine.programs.indices import sparing_the_gpu
+from abreast_engine.programs.sizes import Size, Symbol, Term, is_symbolic
 
 
 class Stage:
@@ -29,26 +32,47 @@ class Stage:
         self.inputs, self.outputs = part.graph.inputs, part.graph.outputs
         self.guards: list[Term] = []
         self.problem: str | None = None  # why it runs under eager vmap
+        self.tuned: TunedStage | GpuStage | None = None
+        self.owns = [False] * len(self.outputs)  # whether each output is sure to have memory of its own
         self.run: Compiled
+        if part.mode is Mode.ATTENTION:
+            self.run = PackedAttention(part.graph)
+            return
         try:
             if part.mode is Mode.PACKED:
                 graph = _on_totals(part.graph, totals)
             else:
-                graph = batched(part.graph, _sizes_in(part.graph, sizes), shared, device)
+                graph = batched(
+                    part.graph, {symbol: sizes[symbol] for symbol in part.graph.symbols}, shared, device
+                )
         except Exception as error:
-            message = str(error).partition("\n")[0]
-            self.problem = message if isinstance(error, EngineError) else f"{type(error).__name__}: {message}"
-            self.run = under_vmap(compile_graph(part.graph, device), part.graph, shared, device)
+            self.problem = first_line(error)
+            eager = under_vmap(compile_graph(part.graph, device), part.graph, shared, device)
+            self.run = sparing_the_gpu()(eager)
+            return
+        graph = simplified(graph, device)
+        self.guards, self.owns = graph.guards, _owned_outputs(graph)
+        if device.type == "cpu":
+            self.run = self.tuned = TunedStage(graph)
         else:
-            self.guards = graph.guards
-            self.graph = with_kernels(simplified(graph, device), device)
-            self.run = compile_graph(self.graph, device)
+            rows = next(iter(graph.symbols), None) if part.mode is Mode.PACKED else BATCH
+            self.run = self.tuned = GpuStage(
+                graph, device, rows, record_cuda_graph if device.type == "cuda" else None
+            )
 
 
-def _sizes_in(graph: Graph, sizes: Sizes) -> Sizes:
-    terms = [size for value in graph.inputs for size in value.shape]
-    used = set(symbols_in(*terms, *(argument for step in graph.steps for argument in step.arguments)))
-    return {symbol: size for symbol, size in sizes.items() if symbol in used}
+def _owned_outputs(graph: Graph) -> list[bool]:
+    made_by = producers(graph)
+
+    def owner(value: Value, through: Any = None) -> Value | None:
+        step = made_by.get(value)
+        if step is None or (step.op.is_view and through not in (None, step.op)):
+            return None
+        return owner(step.args[0], through) if step.op.is_view else value
+
+    owners = [owner(value) for value in graph.outputs]
+    whole = [owner(value, torch.ops.aten.reshape.default) for value in graph.outputs]
+    return [value is not None and owners.count(value) == 1 for value in whole]
 
 
 def _on_totals(graph: Graph, totals: Mapping[Size, Symbol]) -> Graph:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from abreast_engine.planning.attention import is_plain_self_attention
 from abreast_engine.programs.graph import Graph, Step, Value, leaves, unique
 from abreast_engine.programs.sizes import is_symbolic
 from abreast_engine.registry import ENTRIES
@@ -13,14 +14,15 @@ aten = torch.ops.aten
 
 # Worth gathering the groups for. Other steps are packed only if an input already is.
 _COSTLY = {
-    aten.linear.default, aten.matmul.default, aten.mm.default, aten.embedding.default, aten.layer_norm.default,
-    aten.native_layer_norm.default,
+    aten.linear.default, aten.matmul.default, aten.mm.default, aten.embedding.default,
+    aten.layer_norm.default, aten.native_layer_norm.default,
 }  # fmt: skip
 _TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)
 
 
 class Mode(enum.Enum):
     PACKED = "packed"  # once, on the examples concatenated along their ragged dim
+    ATTENTION = "packed attention"  # each example's positions attend to each other alone
     GROUPED = "per group"  # batched, once for each set of examples whose shapes are equal
     DENSE = "batched"  # once: nothing in it is ragged
 
@@ -48,6 +50,9 @@ def split_into_parts(graph: Graph) -> tuple[list[Part], set[Value]]:
             map(is_symbolic, step.arguments)
         ):
             modes[step] = Mode.DENSE
+        elif is_plain_self_attention(step):
+            modes[step] = Mode.ATTENTION
+            packed.update(step.outputs)
         elif _can_pack(step) and (step.op in _COSTLY or not packed.isdisjoint(operands)):
             modes[step] = Mode.PACKED
             packed.update(step.outputs)
@@ -73,7 +78,8 @@ def _schedule(graph: Graph, modes: dict[Step, Mode]) -> list[tuple[Mode, list[St
     for step in graph.steps:
         earliest = max((made_in.get(value, 0) for value in step.inputs), default=0)
         index = next((i for i in range(earliest, len(runs)) if runs[i][0] is modes[step]), len(runs))
-        if index == len(runs):
+        if index == len(runs) or modes[step] is Mode.ATTENTION:
+            index = len(runs)
             runs.append((modes[step], []))
         runs[index][1].append(step)
         made_in.update(dict.fromkeys(step.outputs, index))

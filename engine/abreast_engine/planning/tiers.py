@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from abreast_engine.batching.events import Event, watch
-from abreast_engine.errors import CaptureError, ImpureError
+from abreast_engine.errors import CaptureError, ImpureError, first_line
 from abreast_engine.planning.blocks import Block
+from abreast_engine.planning.direct import Failure, call_directly
 from abreast_engine.planning.eager import Results, run_under_vmap
 from abreast_engine.planning.runner import Runner
 from abreast_engine.planning.sharing import runner_for
@@ -56,28 +57,47 @@ class Tiers:
         self._trial: Trial | None = None  # the first that succeeded
         self._vmap_checked = False
 
+    @property
+    def home(self) -> torch.device | None:
+        """Where examples must be moved for the function's own Python to run, if a device was asked for."""
+        return self.device and self.paths.snapshot.device
+
     def route(self, outline: nests.Outline, blocks: list[Block], routed: Routed) -> None:
         """Raises ImpureError, after which every example must be a direct call of the original function."""
-        for path in self.paths.known.get(outline, ()):
-            blocks = self._run_path(path, blocks, routed)
+        for known in self.paths.known.get(outline, ()):
+            blocks = self._run_path(known, blocks, routed)
+        failures = 0
         while blocks and (self.can_capture or self._trial is None):
-            call = Call(outline, blocks[0].example())
+            call = Call(outline, self._at_home(outline, blocks[0][:1]).example())
             trial = self.paths.trial(call)
-            if trial.error is not None:
-                blocks = _without_first(blocks, routed)
+            if trial.error is not None:  # where errors are common, watching each one would be slow
+                blocks, failures = _without_first(blocks, 2 ** (failures // 4), routed), failures + 1
                 continue
-            self._trial = self._trial or trial
-            if path := self._capture(call, trial):
-                row = blocks[0].rows[0]
-                blocks = self._run_path(path, blocks, routed)
-                if any(
-                    row in block.rows for block in blocks
-                ):  # a near-tie that falls the other way in a batch
-                    blocks = _without_first(sorted(blocks, key=lambda block: row not in block.rows), routed)
-            else:
+            self._trial, failures = self._trial or trial, 0
+            path = self._capture(call, trial)
+            if path is None and not self.can_capture:
                 break
+            if path is None:
+                self._run_unplanned(outline, blocks.pop(0), routed)
+                continue
+            row = blocks[0].rows[0]
+            blocks = sorted(self._run_path(path, blocks, routed), key=lambda block: block.rows[0] != row)
+            if blocks and blocks[0].rows[0] == row:  # a near-tie that falls the other way in a batch
+                blocks = _without_first(blocks, 1, routed)
         for block in blocks:
             self._run_unplanned(outline, block, routed)
+
+    def call_directly(self, arguments: tuple[Any, ...]) -> Any:
+        """The result, in memory of its own, or a Failure."""
+        snapshot = self.paths.snapshot
+        if self.impure:
+            return call_directly(snapshot.original, arguments, self.home, True)
+        uses_autograd = self._trial is None or self._trial.uses_autograd
+        arguments = tuple(map(snapshot.twin_of, arguments))
+        outcome = call_directly(snapshot.fn, arguments, self.home, uses_autograd)
+        if type(outcome) is Failure and not uses_autograd and "grad" in str(outcome.error):
+            return call_directly(snapshot.fn, arguments, self.home, True)  # on this path it needs gradients
+        return outcome
 
     def become_impure(self, error: ImpureError) -> None:
         if self.strict:
@@ -89,15 +109,22 @@ class Tiers:
     def _run_path(self, path: Path, blocks: list[Block], routed: Routed) -> list[Block]:
         if not blocks:
             return blocks
-        outcomes = self.runners[path].run(blocks)
+        foreign = (
+            [] if self.device else [block for block in blocks if not path.is_for_devices_of(block.tensors)]
+        )
+        outcomes = self.runners[path].run([block for block in blocks if block not in foreign])
         count = len(path.kinds)
         for block in outcomes.done:
-            leaves = list(map(torch.Tensor.to, block.tensors, path.devices))
-            routed.results.append(Results(path.outline, Block(block.rows, leaves)))
+            leaves = (
+                block.tensors[:count]
+                if self.device
+                else list(map(torch.Tensor.to, block.tensors, path.devices))
+            )
+            routed.results.append(Results(path.outline, Block(block.rows, leaves), path))
             if path.written:
                 routed.writes.append((path.written, Block(block.rows, block.tensors[count:])))
         routed.direct += outcomes.failed  # for the function's own error, or its own handling of it
-        return outcomes.missed
+        return outcomes.missed + foreign
 
     def _capture(self, call: Call, trial: Trial) -> Path | None:
         if not self.can_capture:
@@ -121,6 +148,12 @@ class Tiers:
                 self._stop_capturing()  # only a very short example is likely to be a case apart
         return path
 
+    def _at_home(self, outline: nests.Outline, block: Block) -> Block:
+        pairs = zip(block.tensors, nests.leaf_kinds(outline), strict=True)
+        return Block(
+            block.rows, [x.to(self.home) if self.home and kind is torch.Tensor else x for x, kind in pairs]
+        )
+
     def _stop_capturing(self) -> None:
         """Paths that depend on values go too: trying each in turn would cost more than it saves."""
         self.can_capture = False
@@ -132,13 +165,15 @@ class Tiers:
         routed.ran_python = True
         if self.not_batched is None and len(block) > 1 and block.tensors:
             try:
-                results, failed = self._run_under_vmap(outline, block)
+                results, failed = self._run_under_vmap(outline, self._at_home(outline, block))
             except ImpureError:
                 raise
             except Exception as error:
-                self.not_batched = str(error).partition("\n")[0]
+                self.not_batched = first_line(error)
             else:
-                routed.results += results
+                routed.results += [
+                    Results(each.outline, each.block.beside(block)) if self.home else each for each in results
+                ]
                 routed.direct += failed
                 return
         routed.direct += block.rows.tolist()
@@ -153,7 +188,7 @@ class Tiers:
             results, failed = run_under_vmap(
                 self.paths.snapshot.fn, outline, block, self._trial.uses_autograd
             )
-        self.events = dict.fromkeys([*self.events, *events][:_MAX_EVENTS] if not self.events else self.events)
+        self.events = dict.fromkeys(list(self.events | dict.fromkeys(events))[:_MAX_EVENTS])
         if not self._vmap_checked:
             self._check(outline, block, results, failed)
         return results, failed
@@ -175,6 +210,6 @@ class Tiers:
             raise CaptureError("under vmap it gave another outcome than a direct call")
 
 
-def _without_first(blocks: list[Block], routed: Routed) -> list[Block]:
-    routed.direct.append(int(blocks[0].rows[0]))
-    return ([blocks[0][1:]] if len(blocks[0]) > 1 else []) + blocks[1:]
+def _without_first(blocks: list[Block], count: int, routed: Routed) -> list[Block]:
+    routed.direct += blocks[0].rows[:count].tolist()
+    return ([blocks[0][count:]] if len(blocks[0]) > count else []) + blocks[1:]

@@ -24,7 +24,7 @@ def with_shapes(graph: Graph, sizes: Sizes, varying: Collection[Symbol], device:
     for guard in graph.guards:
         bool(evaluate(guard, symbolic))  # tells torch what it may assume
     inputs = [_input(recorder, value, [], symbolic, device) for value in graph.inputs]
-    with tracing_with(recorder), replaying():
+    with tracing_with(recorder), torch.no_grad(), replaying():
         outputs = _replay(recorder, graph, device)(symbolic, *inputs)
     return recorder.graph(outputs)
 
@@ -37,7 +37,7 @@ def batched(graph: Graph, sizes: Sizes, shared: Collection[Value], device: torch
     batch = recorder.world.new_size(BATCH, _BATCH_HINT)
     inputs = [_input(recorder, x, [] if x in shared else [batch], symbolic, device) for x in graph.inputs]
     run = under_vmap(_replay(recorder, graph, device), graph, shared, device, fallback="error")
-    with tracing_with(recorder), replaying():
+    with tracing_with(recorder), torch.no_grad(), replaying():
         outputs = run(symbolic | {BATCH: batch}, *inputs)
     result = recorder.graph(outputs)
     # Rules do not branch on the batch size. Torch does, but only to choose between kernels or strides.

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.planning.simplifying import consumers, rewritten, without_dead_steps
+from abreast_engine.planning.simplifying import Replacement, consumers, rewritten, without_dead_steps
 from abreast_engine.programs.graph import Graph, Step, Value
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def has_fixed_weights(step: Step) -> bool:
 def _products_as_linears(graph: Graph) -> Graph:
     transposed: dict[Value, Value] = {}
 
-    def convert(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def convert(step: Step) -> Replacement:
         if step.op in _PRODUCTS:
             bias, (x, matrix) = None, step.args
         elif step.op is aten.addmm.default and not step.kwargs and step.args[0].ndim == 1:
@@ -57,7 +57,7 @@ def _fold_scales_and_shifts(graph: Graph) -> Graph:
     users = consumers(graph)
     layers: dict[Value, Step] = {}  # by result, if nothing else reads it
 
-    def fold(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def fold(step: Step) -> Replacement:
         if step.op in (aten.mul.Tensor, aten.add.Tensor) and not step.kwargs and step.args[0] in layers:
             step = _folded(layers[step.args[0]], step) or step
         if has_fixed_weights(step) and len(users.get(step.result, ())) == 1:
@@ -106,7 +106,7 @@ def _merge_linears(graph: Graph) -> Graph:
     merged = {group[0].result: group for group in siblings.values() if len(group) > 1}
     absorbed = {step.result for group in merged.values() for step in group}
 
-    def merge(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def merge(step: Step) -> Replacement:
         if step.op is not aten.linear.default or step.result not in absorbed:
             return None
         if step.result not in merged:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast_engine.errors import CaptureError, user_line
+from abreast_engine.errors import CaptureError, first_line, user_line
 from abreast_engine.programs import nests
 from abreast_engine.programs.agreement import agree
 from abreast_engine.programs.codegen import compile_graph
@@ -50,6 +50,10 @@ class Path:
     written: list[int]  # the inputs that the function changes
     device: torch.device  # where the function computes
     has_conditions: bool
+    input_devices: list[torch.device]
+
+    def is_for_devices_of(self, tensors: Sequence[Tensor]) -> bool:
+        return [x.device for x in tensors] == self.input_devices
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
         dtypes = [value.dtype for value in self.signature.inputs]
@@ -118,7 +122,7 @@ def _trace(
     snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int, symbolic: bool, lazy_numbers: bool
 ) -> tuple[Graph, nests.Outline, list[int]]:
     kinds = nests.leaf_kinds(call.outline)
-    recorder = DecidingRecorder(_device_of(call.tensors), snapshot.frozen, max_repeats)
+    recorder = DecidingRecorder(device_of(call.tensors), snapshot.frozen, max_repeats)
     stand_ins = StandIns(lazy_numbers=lazy_numbers)
     recorder.arrays = stand_ins.arrays
     inputs = [
@@ -127,10 +131,10 @@ def _trace(
         )
         for x, kind in zip(call.tensors, kinds, strict=True)
     ]
-    autograd = torch.enable_grad() if trial.uses_autograd else replaying()
+    autograd = contextlib.nullcontext() if trial.uses_autograd else replaying()
     results: list[Any] = []
     try:
-        with tracing_with(recorder), autograd:
+        with tracing_with(recorder), torch.set_grad_enabled(trial.uses_autograd), autograd:
             with stand_ins:
                 result = snapshot.fn(*nests.rebuild(call.outline, map(stand_ins.for_leaf, inputs, kinds)))
             outline = _flatten_result(result, results)
@@ -151,11 +155,10 @@ def _describe(error: Exception) -> str:
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
-    message = str(error).partition("\n")[0][:200]
-    return f"tracing it failed at {user_line(trace and trace.tb_frame)} ({type(error).__name__}: {message})"
+    return f"tracing it failed at {user_line(trace and trace.tb_frame)} ({first_line(error)})"
 
 
-def _device_of(tensors: Sequence[Tensor]) -> torch.device:
+def device_of(tensors: Sequence[Tensor]) -> torch.device:
     return next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
 
 
@@ -163,14 +166,14 @@ def _checked_path(
     graph: Graph, outline: nests.Outline, written: list[int], call: Call, expected: Expected
 ) -> Path:
     program, weights = program_of(graph)
-    device = _device_of([*call.tensors, *weights.values()])
+    device = device_of([*call.tensors, *weights.values()])
     replay = program.graph(weights, device)
     sizes = replay.bind(shapes_of(call.tensors))
     try:
         with replaying():
             outputs = compile_graph(replay, device)(sizes, *[x.to(device) for x in call.tensors])
     except Exception as error:
-        raise _Retry(f"its program failed ({type(error).__name__}: {error})") from None
+        raise _Retry(f"its program failed ({first_line(error)})") from None
     if sizes is None or outputs is None or outline != expected.outline:
         raise _Retry("its program takes another path than a direct call")
     count = len(expected.results)
@@ -191,4 +194,5 @@ def _checked_path(
         written,
         device,
         any(step.op is expect for step in graph.steps),
+        [x.device for x in call.tensors],
     )

@@ -15,7 +15,7 @@ Sizes = dict[Symbol, int]
 
 @dataclass(eq=False, slots=True)
 class Value:
-    """A tensor in a graph. Between the inputs of a received program and its first trace, shapes are unknown."""
+    """A tensor in a graph. In a graph read from a program, the steps' results have no shapes yet."""
 
     dtype: torch.dtype = torch.float32
     shape: tuple[Size, ...] = ()
@@ -98,6 +98,13 @@ class Graph:
     def constants(self) -> list[Value]:
         used = [value for step in self.steps for value in step.inputs] + self.outputs
         return unique(value for value in used if value.constant is not None)
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        terms = [size for value in self.inputs for size in value.shape]
+        return list(
+            dict.fromkeys(symbols_in(*terms, *(item for step in self.steps for item in step.arguments)))
+        )
 
     @property
     def is_random(self) -> bool:

@@ -116,10 +116,11 @@ class Memory:
             raise CaptureError(f"{op} at {user_line()} changes a tensor in a way that cannot be recorded")
         if facts.reshapes_self:
             cell.value = self._call(aten.alias.default, now[0])  # `target` itself is about to change shape
-            value = self._ops.record(twin, (cell.value, *now[1:]), keywords)
-            view = _View(twin, args[1:], kwargs, 0, value.shape)
-            self._cells[id(target)] = target, _Cell(value, cell, view, cell.owner.writes)
-            self._ops.infer(op, args, kwargs)
+            view = _View(twin, args[1:], kwargs, 0, self._ops.infer(op, args, kwargs).shape)
+            self._cells[id(target)] = (
+                target,
+                _Cell(self._take(view, cell.value), cell, view, cell.owner.writes),
+            )
             return target
         self._ops.infer(op, args, kwargs)  # raises what the op would
         if op in (aten.zero_.default, aten.fill_.Scalar):

@@ -43,7 +43,7 @@ def flatten(nest: Any, leaves: list[Any], stand_in: Any = None) -> Outline:
         leaves.append(claimed[1])
         return (claimed[0],)
     if isinstance(nest, _FIXED):
-        return (None, nest)
+        return (None, (kind, nest))
     if isinstance(nest, tuple) and (
         kind is torch.Size or hasattr(kind, "_fields") or hasattr(kind, "n_fields")
     ):
@@ -51,7 +51,7 @@ def flatten(nest: Any, leaves: list[Any], stand_in: Any = None) -> Outline:
     if isinstance(nest, OrderedDict):
         parts = [dict(nest), vars(nest)]
         return (OrderedDict, kind, *[flatten(part, leaves, stand_in) for part in parts])
-    if _is_record(nest):
+    if _is_record(nest) or (stand_in is not None and _is_plain_object(nest)):
         return (object, kind, flatten(vars(nest), leaves, stand_in))
     raise Opaque(f"a {kind.__qualname__}, which is not a tensor, an array, a plain value or a nest of them")
 
@@ -62,12 +62,19 @@ def _is_record(nest: object) -> bool:
     return dataclasses.is_dataclass(nest) or isinstance(nest, SimpleNamespace | UserDict)
 
 
+def _is_plain_object(nest: object) -> bool:
+    """Such as a cache of keys and values. Only results are taken apart: an argument's identity may matter."""
+    kind = type(nest)
+    special = any(hasattr(kind, name) for name in ("__slots__", "__del__")) or callable(nest)
+    return kind.__new__ is object.__new__ and hasattr(nest, "__dict__") and not special
+
+
 def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
     if len(outline) == 1:
         return next(leaves)
     kind, detail, *children = outline
     if kind is None:
-        return detail
+        return detail[1]
     items = [rebuild(child, leaves) for child in children]
     if kind is dict:
         return dict(zip(detail, items, strict=True))

@@ -12,6 +12,7 @@ import torch
 from abreast_engine.errors import CaptureError
 from abreast_engine.programs import nests
 from abreast_engine.programs.capture import Call, Path, capture
+from abreast_engine.programs.indices import sparing_the_gpu
 from abreast_engine.programs.purity import Trial, Watch
 from abreast_engine.programs.snapshot import Snapshot
 
@@ -64,7 +65,7 @@ class Paths:
         raise trial.error
 
     def call(self, example: Any) -> Any:
-        with torch.enable_grad():
+        with torch.enable_grad(), sparing_the_gpu():
             return self.snapshot.fn(*nests.arguments_of(example))
 
     def trial(self, call: Call) -> Trial:

@@ -1,6 +1,5 @@
 """Calls a function directly, and watches for anything that a replay of its ops would not reproduce."""
 
-import copy
 import sys
 import types
 from collections.abc import Callable
@@ -11,7 +10,8 @@ import numpy as np
 import torch
 
 from abreast_engine.errors import ImpureError, is_user_file, user_line
-from abreast_engine.programs.reachable import State, is_consumable, reach, state_of
+from abreast_engine.programs.indices import sparing_the_gpu
+from abreast_engine.programs.reachable import State, is_consumable, numpy_state_of, reach, state_of
 
 _EFFECT_MODULES = {
     "time": "reads the clock",
@@ -130,11 +130,11 @@ class Watch:
                 effects.append(f"it {effect} at {user_line(frame)}")
                 raise _Stop
 
-        numpy_state = copy.deepcopy(np.random.get_bit_generator().state)
+        numpy_state = np.random.get_state()
         torch_state = torch.get_rng_state()
         sys.setprofile(on_event)
         try:
-            with torch.enable_grad():
+            with torch.enable_grad(), sparing_the_gpu():
                 trial.result = self.fn(*arguments)
         except Exception as error:
             trial.error = error
@@ -143,8 +143,8 @@ class Watch:
         finally:
             sys.setprofile(None)
         trial.draws = not torch.equal(torch_state, torch.get_rng_state())
-        if repr(numpy_state) != repr(np.random.get_bit_generator().state):
-            np.random.get_bit_generator().state = numpy_state
+        if numpy_state_of(numpy_state) != numpy_state_of(np.random.get_state()):
+            np.random.set_state(numpy_state)
             effects.append("it draws from `numpy.random`")
         if effects:
             raise ImpureError(effects[0])

@@ -54,6 +54,11 @@ def is_consumable(item: object) -> bool:
     return isinstance(item, Iterator) and not isinstance(item, io.IOBase)
 
 
+def numpy_state_of(legacy_state: Any) -> object:
+    _, key, *position = legacy_state
+    return key.tobytes(), position
+
+
 def _mark(part: object) -> object:
     return part if type(part) in _ATOMS else (id(part),)
 
@@ -67,7 +72,7 @@ def _contents(item: Any) -> object:
     if isinstance(item, np.random.Generator):
         return repr(item.bit_generator.state)
     if isinstance(item, np.random.RandomState):
-        return zlib.crc32(repr(item.get_state()[2:]).encode() + item.get_state()[1].tobytes())
+        return numpy_state_of(item.get_state())
     if isinstance(item, torch.Generator):
         return zlib.crc32(raw_bytes(item.get_state()))
     return len(item) if isinstance(item, (*_SEQUENCES, dict)) else None

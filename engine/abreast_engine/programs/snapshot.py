@@ -29,6 +29,7 @@ class Snapshot:
         self.original = original
         self.copy_tensors = copy_tensors
         self._versions: list[tuple[torch.Tensor, int | None]] = []
+        self.device: torch.device | None = None  # of its tensors; a GPU if any is on one
         self._copies: dict[int, torch.Tensor] = {}
         reached = reach([original])
         pinned = reach(item for item in reached.values() if not is_copyable(item))
@@ -43,12 +44,23 @@ class Snapshot:
         try:
             self.fn: Callable[..., Any] = _copy_with_functions(original, functions, memo)
         except Exception:  # an object of the user's that refuses to be copied; its tensors are still frozen
-            self.fn = original
+            self.fn, memo = original, {}
+        self._twins = {
+            key: (item, memo[key])
+            for key, item in reached.items()
+            if memo.get(key, item) is not item and type(item).__eq__ is object.__eq__
+        }
+
+    def twin_of(self, item: Any) -> Any:
+        """An argument that is one of the function's own objects must stay so, in case it asks with `is`."""
+        return self._twins.get(id(item), (item, item))[1]
 
     def frozen(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor as it was when the snapshot first met it."""
         if id(tensor) not in self._copies:
             self._versions.append((tensor, version_of(tensor)))
+            if self.device is None or not tensor.is_cpu:
+                self.device = tensor.device
             frozen = _clone(tensor) if self.copy_tensors else tensor
             self._copies[id(tensor)] = self._copies[id(frozen)] = frozen
         return self._copies[id(tensor)]

@@ -1,4 +1,4 @@
-"""oneDNN's float32 kernels, which take weights in their own layout and can finish with an activation or a sum."""
+"""oneDNN's float32 kernels. They take weights in their own layout, and can end with an activation or a sum."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,15 +8,21 @@ from torch import Tensor
 
 _OPS: Any = torch.ops.mkldnn
 
+Activation = tuple[str, str]  # oneDNN's name for it, and its variant
+NO_ACTIVATION = ("none", "")
+
 
 def available() -> bool:
     return bool(torch.backends.mkldnn.is_available() and hasattr(_OPS, "_reorder_linear_weight"))
 
 
-def linear(
-    weight: Tensor, bias: Tensor | None, activation: tuple[str, str], adds: bool
-) -> Callable[..., Tensor]:
-    """`activation` is oneDNN's name for it and its variant. If `adds`, the kernel takes a second operand."""
+def linear_call(x: Any, weight: Any, bias: Any) -> tuple[Any, tuple[Any, ...]]:
+    """The op and its arguments, for a graph. The weight is in torch's own layout."""
+    return _OPS._linear_pointwise.default, (x, weight, bias, "none", [], "")
+
+
+def linear(weight: Tensor, bias: Tensor | None, activation: Activation, adds: bool) -> Callable[..., Tensor]:
+    """If `adds`, the kernel takes a second operand."""
     packed = _OPS._reorder_linear_weight(weight.contiguous(), 256)
     unary, binary = _OPS._linear_pointwise.default._op, _OPS._linear_pointwise.binary._op
     name, variant = activation
@@ -26,12 +32,12 @@ def linear(
 
 
 def convolution(
-    weight: Tensor, bias: Tensor | None, options: tuple[Any, ...], activation: tuple[str, str], adds: bool
+    weight: Tensor, bias: Tensor | None, activation: Activation, adds: bool, *options: Any
 ) -> Callable[..., Tensor]:
     """`options` are padding, stride, dilation and groups. The output is channels-last."""
     packed = _OPS._reorder_convolution_weight(weight.contiguous(memory_format=torch.channels_last), *options)
     unary, binary = _OPS._convolution_pointwise.default._op, _OPS._convolution_pointwise.binary._op
     name, variant = activation
     if adds:
-        return lambda x, other: binary(x, other, packed, bias, *options, "add", None, name, [], variant)
+        return lambda x, other: binary(x, other, packed, bias, *options, "add", None, None, [], None)
     return lambda x: unary(x, packed, bias, *options, name, [], variant)

@@ -16,12 +16,18 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from abreast_engine.errors import CaptureError
 from abreast_engine.programs.sizes import Formula, Symbol, Term
-from abreast_engine.torch_private.dispatch import DispatchMode, below_autograd, pop_mode, push_mode
+from abreast_engine.torch_private.dispatch import DispatchMode, pop_mode, push_mode
 
 NeedsValue = DataDependentOutputException
 NeedsShape = DynamicOutputShapeException
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_ABOVE_REPLAY = functools.reduce(
+    lambda keys, name: keys.add(getattr(torch._C.DispatchKey, name)),
+    ("AutogradOther", "AutogradNestedTensor", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"),
+    torch._C.DispatchKeySet(torch._C.DispatchKey.AutogradFunctionality),
+)
 
 # A failed shape check is logged with its traceback as well as raised. A trace reports its own failures.
 logging.getLogger("torch._subclasses.fake_tensor").addFilter(
@@ -66,7 +72,9 @@ class FakeWorld:
             return torch.empty_strided(real.shape, real.stride(), dtype=real.dtype, device=real.device)
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        with self._mode:
+        # A convolution asks about sizes only to predict its backend, which would tie a program to a range.
+        choosy = op is torch.ops.aten.convolution.default
+        with self._mode, self._env.suppress_guards() if choosy else contextlib.nullcontext():
             return op(*args, **kwargs)
 
     def term(self, number: Any) -> Term:
@@ -130,9 +138,7 @@ def tracing_with(mode: DispatchMode) -> Iterator[None]:
         pop_mode()
 
 
-@contextlib.contextmanager
-def replaying() -> Iterator[None]:
-    """No autograd and no autocast, with composite ops arriving whole. Unlike those of inference mode, the
-    tensors made are ordinary ones."""
-    with torch.no_grad(), below_autograd(), torch._C._DisableAutocast():
-        yield
+def replaying() -> contextlib.AbstractContextManager[None]:
+    """No autograd and no autocast, and composite ops arrive whole. The tensors made are ordinary ones."""
+    guard: contextlib.AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(_ABOVE_REPLAY)
+    return guard

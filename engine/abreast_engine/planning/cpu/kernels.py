@@ -1,6 +1,7 @@
 """Gives each linear layer and convolution on the CPU a second kernel, fused with the steps that follow it."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,14 @@ import torch
 from torch import Tensor
 
 from abreast_engine.planning.choosing import Contest
-from abreast_engine.planning.simplifying import consumers, producers, reshape_step, rewritten, simplified
+from abreast_engine.planning.simplifying import (
+    Replacement,
+    consumers,
+    producers,
+    reshape_step,
+    rewritten,
+    simplified,
+)
 from abreast_engine.planning.weights import constant_of, has_fixed_weights
 from abreast_engine.programs.graph import Graph, Step, Value
 from abreast_engine.torch_private import onednn
@@ -16,7 +24,9 @@ from abreast_engine.torch_private.ops import direct_call
 
 aten = torch.ops.aten
 
-_FUSABLE = (aten.relu.default, aten.gelu.default, aten.silu.default, aten.tanh.default, aten.add.Tensor)
+# oneDNN's ReLU turns NaN into 0, so ReLU runs after the kernel, in place.
+_ACTIVATIONS = {aten.gelu.default: "gelu", aten.silu.default: "swish", aten.tanh.default: "tanh"}
+_FUSABLE = (*_ACTIVATIONS, aten.relu.default, aten.add.Tensor)
 
 
 class Layer:
@@ -24,56 +34,69 @@ class Layer:
 
     def __init__(self, layer: Step, adds: bool, activation: Step | None) -> None:
         self.layer, self.adds, self.activation = layer, adds, activation
-        self.__name__ = layer.op.__name__
-        self._weights = [constant_of(layer.named(name)) for name in ("weight", "bias")]
+        self.weight_count = math.prod(layer.args[1].shape)
+        self.is_settled = True  # at every size that it has met since this was last set
+        self._weights: list[Any] = [constant_of(layer.named(name)) for name in ("weight", "bias")]
         self._op, self._options = direct_call(layer.op), layer.args[3:]
+        self._relu = bool(activation and activation.op is aten.relu.default)
+        self._fused = None if self._relu else activation
         self._candidates: list[Callable[..., Any]] = [self._onednn_on_first_use, self._plain]
-        shape, kind = layer.args[1].shape, activation and activation.op
-        self.contest = _contest(layer.op, shape, repr(self._options), adds, kind)
+        kind = self._fused and self._fused.op
+        self._contest, self._bucket = (
+            _contest(layer.op, layer.args[1].shape, repr(self._options), adds, kind),
+            0,
+        )
+
+    @property
+    def prefers_onednn(self) -> bool:
+        """At the size that it last met."""
+        return self._contest.winners.get(self._bucket) == 0
 
     def __call__(self, x: Tensor, *other: Tensor) -> Any:
         size = x.numel()
-        return self.contest.run(self._candidates, size, x, *other) if size else self._plain(x, *other)
+        self._bucket = size.bit_length()
+        winner = self._contest.winners.get(self._bucket) if size else 1
+        if winner is None:
+            self.is_settled = False
+            out = self._contest.run(self._candidates, size, x, *other)
+        else:
+            out = self._candidates[winner](x, *other)
+        return out.relu_() if self._relu else out
 
     def _plain(self, x: Tensor, other: Tensor | None = None) -> Any:
         out = self._op(x, *self._weights, *self._options)
         if other is not None:
             out = out.add_(other)
-        return self.activation.op(out, **self.activation.kwargs) if self.activation else out
+        return self._fused.op(out, **self._fused.kwargs) if self._fused else out
 
     def _onednn_on_first_use(self, *operands: Tensor) -> Any:
+        activation = onednn.NO_ACTIVATION
+        if self._fused:
+            variant = self._fused.named("approximate") if self._fused.op is aten.gelu.default else ""
+            activation = _ACTIVATIONS[self._fused.op], variant
         weight, bias = self._weights
-        assert weight is not None
-        activation = _onednn_name(self.activation)
         if self.layer.op is aten.linear.default:
             self._candidates[0] = onednn.linear(weight, bias, activation, self.adds)
         else:
-            options = tuple(self.layer.named(name) for name in ("padding", "stride", "dilation", "groups"))
-            self._candidates[0] = onednn.convolution(weight, bias, options, activation, self.adds)
+            options = map(self.layer.named, ("padding", "stride", "dilation", "groups"))
+            self._candidates[0] = onednn.convolution(weight, bias, activation, self.adds, *options)
         return self._candidates[0](*operands)
 
 
 @functools.lru_cache(maxsize=1024)
 def _contest(*kind: Any) -> Contest:
     """Layers of one kind and size share their timings."""
-    return Contest(2)
-
-
-def _onednn_name(activation: Step | None) -> tuple[str, str]:
-    if activation is None:
-        return "none", ""
-    name = activation.op.overloadpacket.__name__
-    return ("swish" if name == "silu" else name), activation.named("approximate") if name == "gelu" else ""
+    return Contest()
 
 
 def with_kernels(graph: Graph, device: torch.device) -> Graph:
-    if device.type != "cpu" or not onednn.available():
+    if not onednn.available():
         return graph
     graph = simplified(_reshapes_last(graph), device)
     users = consumers(graph)
     layers: dict[Value, Step] = {}  # by result, if nothing else reads it
 
-    def fuse(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def fuse(step: Step) -> Replacement:
         step = _started(step) or _extended(step, layers) or step
         if isinstance(step.op, Layer) and len(users.get(step.result, ())) == 1:
             layers[step.result] = step
@@ -106,7 +129,7 @@ def _extended(step: Step, layers: dict[Value, Step]) -> Step | None:
         ):
             return None
         return Step(Layer(layer.layer, True, None), (*before.args, *others), {}, step.result, before.line)
-    if layer.adds and (layer.layer.op is aten.linear.default or step.op is not aten.relu.default):
+    if layer.adds and step.op is not aten.relu.default:
         return None
     return Step(Layer(layer.layer, layer.adds, step), before.args, {}, step.result, before.line)
 
@@ -119,7 +142,7 @@ def _reshapes_last(graph: Graph) -> Graph:
         step = made_by.get(value)
         return source_of(step.args[0]) if step and step.op is aten.reshape.default else value
 
-    def move(step: Step) -> tuple[list[Step], list[Value]] | None:
+    def move(step: Step) -> Replacement:
         moved = [step]
         if step.op in _FUSABLE and all(x.shape == step.result.shape for x in step.inputs):
             shapes = {source_of(x).shape for x in step.inputs}

@@ -1,0 +1,1 @@
+"""Faster forms of a stage on the CPU: oneDNN kernels, and fusion by Inductor."""

@@ -1,0 +1,184 @@
+"""Compiles programs with Inductor, one at a time, in a process of low priority that can be killed.
+
+Run as a module, this is that process.
+"""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import platform
+import queue
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+
+from abreast_engine.programs.codegen import compile_graph
+from abreast_engine.programs.graph import Sizes
+from abreast_engine.programs.program import Contents, Program
+from abreast_engine.programs.sizes import Formula, Symbol, evaluate
+from abreast_engine.torch_private.inductor import compile_library, load_library
+from abreast_engine.torch_private.tracing import FakeWorld
+
+CPU_SECONDS = 90  # for each process of one compilation
+WALL_SECONDS = 900  # longer, since a busy machine leaves it little time
+MAX_CACHED = 256
+
+_log = logging.getLogger("abreast")
+_LIBRARY, _GUARDS, _JOB = "stage.so", "stage.guards", "job"
+
+
+@dataclass(frozen=True)
+class Library:
+    run: Callable[[list[torch.Tensor]], list[torch.Tensor]]
+    guards: list[Formula]  # what Inductor assumed of the sizes
+
+
+class _Job(msgspec.Struct):
+    contents: Contents
+    hints: list[tuple[Symbol, int]]
+    threaded: bool
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "abreast"
+    return Path(os.environ.get("ABREAST_CACHE_DIR") or default)
+
+
+class Compiler:
+    def __init__(self) -> None:
+        self._libraries: dict[str, Future[Library | None]] = {}
+        self._queue: queue.SimpleQueue[tuple[str, _Job, Future[Library | None]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        threading.Thread(target=self._work, name="abreast-compiler", daemon=True).start()
+
+    def request(self, program: Program, hints: Sizes, threaded: bool) -> Future[Library | None]:
+        """None if it cannot be compiled. `hints` are typical sizes."""
+        key = hashlib.sha256(f"{program.digest} {threaded} {_machine()}".encode()).hexdigest()[:32]
+        with self._lock:
+            if key not in self._libraries:
+                if len(self._libraries) >= MAX_CACHED:
+                    del self._libraries[next(iter(self._libraries))]
+                self._libraries[key] = Future()
+                self._queue.put(
+                    (key, _Job(program.contents, list(hints.items()), threaded), self._libraries[key])
+                )
+            return self._libraries[key]
+
+    def _work(self) -> None:
+        while True:
+            key, job, future = self._queue.get()
+            try:
+                future.set_result(_library(key, job))
+            except Exception as error:
+                _log.info("A stage runs without fusion: %s", error)
+                future.set_result(None)
+
+
+@functools.cache
+def compiler() -> Compiler:
+    return Compiler()
+
+
+os.register_at_fork(after_in_child=compiler.cache_clear)
+
+
+@functools.cache
+def _machine() -> str:
+    """A library is built for this torch and this processor."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return f"{torch.__version__} {platform.machine()} {features}"
+
+
+def _library(key: str, job: _Job) -> Library:
+    stages = cache_folder() / "stages"
+    stages.mkdir(0o700, parents=True, exist_ok=True)
+    folder = stages / key
+    if not folder.exists():
+        with open(cache_folder() / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # several workers often want the same stage
+            if not folder.exists():
+                _build(job, folder)
+                for old in sorted(stages.iterdir(), key=os.path.getmtime)[:-MAX_CACHED]:
+                    shutil.rmtree(old)
+    guards = msgspec.msgpack.decode((folder / _GUARDS).read_bytes(), type=list[Formula])
+    return Library(load_library(folder / _LIBRARY), guards)
+
+
+def _build(job: _Job, folder: Path) -> None:
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        raise RuntimeError("no C++ compiler was found")
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")} | dict(os.environ)
+    environment["OMP_WAIT_POLICY"] = "PASSIVE"
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, tempfile.TemporaryFile() as output:
+        built = Path(scratch)
+        (built / _JOB).write_bytes(msgspec.msgpack.encode(job))
+        command = [sys.executable, "-P", "-m", __name__, str(built)]
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, process_group=0
+        ) as process:
+            try:
+                process.wait(WALL_SECONDS)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            output.seek(0)
+            raise RuntimeError(f"the compiler ended with {process.returncode}: {output.read()[-2000:]!r}")
+        kept = Path(scratch, "kept")
+        kept.mkdir()
+        for file in built.glob("stage.*"):
+            file.rename(kept / file.name)
+        kept.rename(folder)
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _compile(folder: Path) -> None:
+    data = (folder / _JOB).read_bytes()
+    job = msgspec.msgpack.decode(data, type=_Job)
+    cpu = torch.device("cpu")
+    graph = Program(job.contents, data).graph({}, cpu)
+    world = FakeWorld()
+    world.merges_symbols = False
+    sizes = {symbol: world.new_size(symbol, max(size, 2)) for symbol, size in job.hints}
+    fakes = [world.tensor([evaluate(size, sizes) for size in x.shape], x.dtype, cpu) for x in graph.inputs]
+    given = world.assumptions()
+    run = compile_graph(graph, cpu)
+
+    def stage(*inputs: torch.Tensor) -> object:
+        dims = [
+            pair
+            for x, fake in zip(graph.inputs, inputs, strict=True)
+            for pair in zip(x.shape, fake.shape, strict=True)
+        ]
+        return run({size: actual for size, actual in reversed(dims) if isinstance(size, Symbol)}, *inputs)
+
+    compile_library(stage, fakes, folder / _LIBRARY, job.threaded)
+    guards = [guard for guard in world.assumptions() if guard not in given]
+    (folder / _GUARDS).write_bytes(msgspec.msgpack.encode(guards))
+
+
+if __name__ == "__main__":
+    os.nice(19)
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _compile(Path(sys.argv[1]))

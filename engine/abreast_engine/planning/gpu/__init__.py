@@ -1,0 +1,1 @@
+"""What a plan does differently on a GPU."""
