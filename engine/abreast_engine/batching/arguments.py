@@ -3,6 +3,7 @@
 A run of the whole batch works on the caller's tensors. Any other works on a copy, and writes it back.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,15 @@ from torch import Tensor
 
 from abreast_engine.batching.gradients import mirror_requires_grad
 from abreast_engine.batching.level import Level, Rows
-from abreast_engine.batching.tensor import BatchedTensor, memory_of, owner_of, take_rows, value_of, wrap
+from abreast_engine.batching.tensor import (
+    BatchedTensor,
+    memory_of,
+    owner_of,
+    take_rows,
+    value_of,
+    with_lazy_bits,
+    wrap,
+)
 from abreast_engine.torch_private.transforms import in_transform, is_transformed
 
 
@@ -29,7 +38,11 @@ class Dense:
         return take_rows(self.tensor, self.dim, torch.from_numpy(rows))
 
     def put(self, rows: Rows, values: Tensor) -> None:
-        self.tensor.movedim(self.dim, 0)[torch.from_numpy(rows)] = values
+        # A leaf that needs gradients can only have been written without them.
+        with (
+            torch.no_grad() if self.tensor.is_leaf and self.tensor.requires_grad else contextlib.nullcontext()
+        ):
+            self.tensor.movedim(self.dim, 0)[torch.from_numpy(rows)] = values
 
     def copy(self) -> "Dense":
         return Dense(self.tensor.clone(), self.dim)
@@ -89,7 +102,7 @@ class Arguments:
             wrapper.before_write = functools.partial(self._before_write, level, i)
             if level.has_history and wrapper.value.requires_grad:
                 mirror_requires_grad(wrapper)
-            leaves[i] = self.wrappers[i] = wrapper
+            leaves[i] = self.wrappers[i] = with_lazy_bits(wrapper)
         return leaves
 
     def leave(self, level: Level) -> None:
@@ -116,5 +129,5 @@ class Arguments:
         self.written.add(written)
         for i in sharing:
             if i in self.batched and i not in self.originals and not level.call.traced:
-                with level.outside():
+                with level.outside(), torch.set_grad_enabled(level.grad_was_on):
                     self.originals[i] = self.batched[i].copy()

@@ -1,9 +1,11 @@
 """Lets a function write batched values into a tensor that it made from unbatched ones.
 
-The level notes which op made each such tensor. At the write, it marks the op and the shape, and runs the
+The level notes which op made each such tensor, and where. At the write, it marks that origin and runs the
 function again. This time the tensor is batched from birth.
 """
 
+import os
+import sys
 from typing import Any
 
 import torch
@@ -13,8 +15,9 @@ from abreast_engine.batching.level import Level
 from abreast_engine.batching.tensor import broadcast, memory_of
 from abreast_engine.torch_private.ops import Op
 
-# Once this many shapes of an op are marked, all are, or a loop over growing shapes would rerun for each.
-_SHAPES_TOLD_APART = 3
+# Once this many origins of an op are marked, all are, or the function would run again for each.
+_ORIGINS_TOLD_APART = 3
+_ENGINE = os.path.dirname(os.path.dirname(__file__))
 _LIFT = torch.ops.aten.lift_fresh.default
 
 
@@ -27,11 +30,15 @@ def noted(level: Level, op: Op, result: Any) -> Any:
     if op is _LIFT and not level.call.traced and not result.untyped_storage().resizable():
         level.made.pop(memory_of(result), None)  # NumPy's memory, which may be from outside
         return result
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_ENGINE):
+        frame = frame.f_back
+    origin = frame.f_code.co_filename, frame.f_lineno, result.shape
     marked = level.call.births.get(op) if level.call.births else None
-    if marked and (len(marked) >= _SHAPES_TOLD_APART or str(result.shape) in marked):
+    if marked and (len(marked) >= _ORIGINS_TOLD_APART or str(origin) in marked):  # sizes may be symbolic
         with level.outside():
             return broadcast(result, level)
-    level.made[memory_of(result)] = op, result.shape
+    level.made[memory_of(result)] = op, origin
     return result
 
 
@@ -41,7 +48,7 @@ def batch_from_birth(level: Level, op: object, target: Tensor) -> None:
     if origin is None:
         level.refuse(
             op,
-            "it writes a batched value in place into a tensor from outside the function, which examples share",
+            "it writes a batched value in place into a shared tensor from outside the function",
             "Write into a clone made inside the function, or pass the tensor as a batched argument",
         )
     level.call.births.setdefault(origin[0], set()).add(str(origin[1]))

@@ -19,12 +19,15 @@ from abreast_engine.batching.plumbing import any_batched, for_one_example, serve
 from abreast_engine.batching.tensor import broadcast, is_batched, value_of, wrap_fresh
 from abreast_engine.batching.writes import log_shared_write, prepare_targets, serve_write, with_targets
 from abreast_engine.rules.random import FACTORIES, IGNORE_VALUES
+from abreast_engine.torch_private.transforms import without_transforms
 
 _SWITCHES = ("dropout_p", "dropout", "train", "training")
 
 
 def draws_now(facts: Facts, args: Arguments, kwargs: Keywords) -> bool:
     """Whether an op that can draw does so with these arguments."""
+    if args and isinstance(args[0], Tensor) and args[0].is_meta:
+        return False
     return all(facts.argument(name, args, kwargs) != 0 for name in _SWITCHES if name in facts.positions)
 
 
@@ -61,7 +64,10 @@ def _different(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) ->
 
 
 def _replay_or_log(level: Level, facts: Facts, results: list[Tensor]) -> None:
-    values = [value_of(r).movedim(r.bdim, 0) if is_batched(r, level) else r.unsqueeze(0) for r in results]
+    values = [
+        without_transforms(value_of(r)).movedim(r.bdim, 0) if is_batched(r, level) else r.unsqueeze(0)
+        for r in results
+    ]
     if level.drawn < len(level.draws):
         earlier = level.draws[level.drawn]
         if earlier.op is facts.op and [v.shape[1:] for v in earlier.values] == [v.shape[1:] for v in values]:
@@ -97,7 +103,7 @@ def _same(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
 
 @contextlib.contextmanager
 def _nth_draw(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Iterator[Callable[[], None]]:
-    """Starts the nth draw of every run from one state of the generator, and gives a way back to that state."""
+    """Starts the nth draw of every run from one state of the generator, and gives a way back to it."""
     if level.call.traced:
         yield lambda: None
         return

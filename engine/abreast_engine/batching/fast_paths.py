@@ -1,7 +1,8 @@
 """Makes up for the one fused path of torch.nn that changes results.
 
-Without gradients, nn.TransformerEncoder packs its input into a nested tensor, and so its last layer gives zeros
-at padded positions. It skips that path under any torch function mode, ours included. We put the zeros back.
+Without gradients, nn.TransformerEncoder packs its input into a nested tensor, and so its last layer gives
+zeros at padded positions. It skips that path under any torch function mode, ours included. We put the zeros
+back.
 """
 
 from typing import Any

@@ -36,7 +36,7 @@ def mirror_requires_grad(wrapper: BatchedTensor) -> None:
     if wrapper.value.is_leaf:
         wrapper.requires_grad_()
     else:
-        _Argument.apply(torch.empty(0, requires_grad=True), [wrapper])
+        _Argument.apply(torch.empty(0, requires_grad=True), [wrapper])  # type: ignore[no-untyped-call]
 
 
 def _tracked_outside(level: Level, tensor: Tensor) -> bool:

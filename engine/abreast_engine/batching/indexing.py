@@ -1,8 +1,8 @@
 """`x[k]` and `x[k] = v`, where `k` is a batched 0-d integer.
 
-Torch would read `k` into Python, which splits the batch by its value. A gather keeps the batch whole, but gives
-a copy where torch gives a view. Should the function do something that tells the two apart, the level runs again
-and splits by value after all.
+Torch would read `k` into Python, which splits the batch by its value. A gather keeps the batch whole, but
+gives a copy where torch gives a view. Should the function do something that tells the two apart, the level
+runs again and splits by value after all.
 """
 
 import weakref
@@ -68,7 +68,7 @@ def _is_key(item: Any) -> bool:
 
 
 def _applies(level: Level, base: Tensor, items: tuple[Any, ...]) -> bool:
-    """Whether there is a key, and the result is batched at this level. If not, a level further out decides."""
+    """Whether there is a key, and the result is batched here. If not, a level further out decides."""
     keys = [item for item in items if _is_key(item)]
     return bool(keys) and any(is_batched(without_transforms(tensor), level) for tensor in (base, *keys))
 
@@ -133,7 +133,7 @@ def _require_own(level: Level, base: Tensor) -> None:
 
 
 def note_write(level: Level, target: Tensor) -> None:
-    """A view would see this write, so the copies that stand in for views of `target` may not be read again."""
+    """A view would see this write, so the copies that stand in for views may not be read again."""
     for reference in level.gathered.pop(memory_of(target), []):
         if (copy := reference()) is not None:
             note_write(level, copy)

@@ -20,6 +20,7 @@ from abreast_engine.torch_private.transforms import in_dual_level, transforms_on
 Randomness = Literal["error", "same", "different"]
 Fallback = Literal["loop", "error"]
 Rows = NDArray[np.intp]  # indices of examples in the caller's batch, ascending
+UndoLog = dict[int, tuple[Tensor, Tensor]]  # by id, each written tensor and what it held before
 
 # In place of a tensor's rows: it stands in for a view, and has missed a write to the base.
 STALE: Rows = np.empty(0, np.intp)
@@ -57,13 +58,13 @@ class Call:
     fallback: Fallback
     traced: bool = False  # the tensors are fake: they have shapes and no values
     tasks: list[Task] = field(default_factory=list)
-    births: dict[Op, set[str]] = field(default_factory=dict)  # results to batch from the start, by shape
+    births: dict[Op, set[str]] = field(default_factory=dict)  # results to batch from the start, by origin
     index_by_value: bool = False
     guess: int = 0  # stands in for every value that Python asks of an empty batch
     generator_states: dict[tuple[int, torch.device], Tensor] = field(
         default_factory=dict
     )  # before the nth draw
-    overwritten: dict[int, list[tuple[Tensor, Tensor]]] = field(default_factory=dict)  # by memory
+    overwritten: dict[int, UndoLog] = field(default_factory=dict)  # by memory
     watchers: tuple[list[events.Event], ...] = field(default_factory=events.WATCHERS.get)
 
 
@@ -85,7 +86,7 @@ class Level:
         self.stop: BaseException | None = None  # raised again at the end, should the function swallow it
         self.draws = list(task.draws)
         self.drawn = 0
-        self.made: dict[int, tuple[Op, torch.Size]] = {}  # the origin of unbatched tensors, by memory
+        self.made: dict[int, tuple[Op, object]] = {}  # the origin of unbatched tensors, by memory
         self.written: set[int] = set()  # outside memory that this run has changed
         self.decomposing = 0
         self.grad_was_on = torch.is_grad_enabled()
@@ -110,6 +111,8 @@ class Level:
 
     def split(self, groups: list[Rows], cause: object) -> Rows:
         """Carries on with the largest of `groups`, which hold positions in the batch, and returns it."""
+        if self.stop is not None:
+            raise self.stop
         events.report(self.call.watchers, "split", cause)
         kept = max(groups, key=len)
         rows, draws = self.examples(), tuple(self.draws)
@@ -136,7 +139,7 @@ class Level:
         self.run_again()
 
     def guess(self) -> int:
-        """An empty batch has no values, but the function must still run, to give the shapes of its results."""
+        """An empty batch has no values, but the function must run to give the shapes of its results."""
         self.guesses += 1
         if self.guesses > _MOST_GUESSES:
             self.guess_again()
@@ -154,7 +157,7 @@ class Level:
         self.live, self.mode, self.stop, self.pending, self.draws = False, None, None, [], []
 
     def run_alone(self, what: object, cause: str, *, forced: bool = False) -> NoReturn:
-        """Gives up batching these examples. Unless the function's own Python `forced` it, that is a fallback."""
+        """Gives up batching these examples. That is a fallback, unless the function itself `forced` it."""
         if self.call.traced or (self.call.fallback == "error" and not forced):
             remedy = 'Pass fallback="loop" to call the function once per example'
             self.refuse(what, cause, remedy, NoRuleError)

@@ -57,6 +57,8 @@ def loop(
                 raise
             except Exception as error:
                 outcomes.append(error)
+    if any(x.layout != torch.strided or x.is_nested or x.is_quantized for x in tensors_in(outcomes)):
+        level.run_alone(op, "its result is not a dense tensor")
     if not any(isinstance(outcome, Exception) for outcome in outcomes):
         if not may_loop:
             level.refuse(op, f"its batch rule failed ({failure!r})", _REMEDY, NoRuleError)
@@ -74,16 +76,25 @@ def loop(
         return _stacked(level, facts, outcomes)
 
 
-def try_one_example(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
-    """What the op returns or raises for the first example. Writes go to a copy."""
+def try_one_example(level: Level, facts: Facts, args: Arguments, kwargs: Keywords, position: int = 0) -> Any:
+    """What the op returns or raises for one example. Writes go to a copy."""
 
     def copied(leaf: Any) -> Any:
         if is_batched(leaf, level):
-            return _example(leaf, 0).clone() if facts.written else _example(leaf, 0)
+            return _example(leaf, position).clone() if facts.written else _example(leaf, position)
         return leaf
 
     with torch.no_grad(), level.outside():
         return facts.op(*tree_map(copied, args), **tree_map(copied, kwargs))
+
+
+def fails_alone(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> bool:
+    try:
+        for position in range(level.size):
+            try_one_example(level, facts, args, kwargs, position)
+    except Exception:
+        return True
+    return False
 
 
 def _on_meta(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
@@ -133,8 +144,6 @@ def _stacked(level: Level, facts: Facts, outcomes: list[Any]) -> Any:
         return type(first)([_stacked(level, facts, list(column)) for column in zip(*outcomes, strict=True)])
     if not isinstance(first, Tensor):
         return first
-    if first.layout != torch.strided or first.is_nested or first.is_quantized:
-        level.run_alone(facts.op, "its result is not a dense tensor")
-    order = sorted(range(first.dim()), key=lambda dim: -first.stride(dim))  # keeps each example's layout
+    order = sorted(range(first.dim()), key=lambda dim: -first.stride()[dim])  # keeps each example's layout
     stacked = torch.stack([outcome.permute(order) for outcome in outcomes])[: level.size]
     return wrap_fresh(stacked.permute(0, *(order.index(dim) + 1 for dim in range(first.dim()))), 0, level)

@@ -1,5 +1,6 @@
 """Joins the parts of a split batch into vmap's result."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ def merged(parts: list[Part], size: int, out_dims: Any, nested_layout: torch.lay
             f"vmap({name}, ..., out_dims={out_dims}): out_dims is not compatible with the structure of "
             f"`outputs`, which is {structure}."
         )
-    order = np.argsort(np.concatenate([part.rows for part in parts])) if len(parts) > 1 else None  # type: ignore[misc]
+    order = np.argsort(np.concatenate([part.rows for part in parts])) if len(parts) > 1 else None
     leaves = []
     for i, dim in enumerate(dims):
         if dim is None:
@@ -69,7 +70,7 @@ def _equal(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, Tensor):
         return a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a, b, 0, 0, equal_nan=True)
-    return bool(np.array_equal(a, b))
+    return isinstance(a, np.ndarray | np.generic | Hashable) and bool(np.array_equal(a, b))
 
 
 def _joined(pieces: list[Tensor], order: Any, nested_layout: torch.layout | None, name: str) -> Tensor:

@@ -24,6 +24,7 @@ from abreast_engine.torch_private.dispatch import (
     DispatchMode,
     called_by_dispatcher,
     decomposition,
+    never_compiled,
 )
 from abreast_engine.torch_private.ops import Op
 
@@ -34,8 +35,13 @@ class LevelMode(DispatchMode):
     def __init__(self, level: Level) -> None:
         self.level = level
 
+    @never_compiled
     def __torch_dispatch__(self, op: Op, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        level, facts, kwargs = self.level, FACTS.get(id(op)) or facts_of(op), kwargs or {}
+        level, facts, kwargs = self.level, FACTS.get(id(op)), kwargs or {}
+        if facts is None:
+            if not isinstance(op, Op):
+                return _higher_order(level, op, args, kwargs)
+            facts = facts_of(op)
         if level.stop is not None:
             raise level.stop
         if level.transforms and not level.admitted:
@@ -58,6 +64,12 @@ class LevelMode(DispatchMode):
         if level.transforms and all_held(level, args, kwargs):
             return serve_held(level, facts, args, kwargs)
         return serve(level, facts, args, kwargs)
+
+
+def _higher_order(level: Level, op: Any, args: Arguments, kwargs: Keywords) -> Any:
+    if not level.alone:
+        level.run_alone(op, "it takes functions as arguments; Python's own `if` and `while` are batched")
+    return op(*args, **kwargs)
 
 
 def _noting_writes(handler: Any, level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:

@@ -1,11 +1,13 @@
 """vmap inside `torch.func.grad`, `jvp` and the like.
 
-Those transforms act before any mode, so they would wrap our wrappers, and track one example. A level therefore
-takes them off torch's stack while the function runs, and puts them back around each rule, where they track the
-values. Their tensors cannot be used without them, so each is held in a wrapper until it reaches a rule.
+Those transforms act before any mode, so they would wrap our wrappers, and track one example. A level
+therefore takes them off torch's stack while the function runs, and puts them back around each rule, where
+they track the values. Their tensors cannot be used without them, so each is held in a wrapper until it
+reaches a rule.
 """
 
 import contextlib
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,7 +51,11 @@ def all_held(level: Level, args: Arguments, kwargs: Keywords) -> bool:
 
 def serve_held(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
     """Runs an op once, for all examples."""
+    fresh = not (facts.view or facts.composite)
+    for tensor in () if fresh else tensors_in(args):
+        if is_batched(tensor, level):
+            tensor.views = [weakref.ref(tensor)]  # a held view is not linked to its base, so rule out a write
     args, kwargs = tree_map(lambda leaf: leaf.held if is_batched(leaf, level) else leaf, (args, kwargs))
     with level.outside():
         result = facts.op(*args, **kwargs)
-    return tree_map(lambda leaf: hold(leaf, level) if isinstance(leaf, Tensor) else leaf, result)
+    return tree_map(lambda leaf: hold(leaf, level, fresh) if isinstance(leaf, Tensor) else leaf, result)

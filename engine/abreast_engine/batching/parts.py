@@ -1,8 +1,9 @@
 """Runs a function over a batch, in as few parts as its examples allow."""
 
-import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from abreast_engine.batching.arguments import Arguments, Ragged
 from abreast_engine.batching.level import Abandon, Call, Fallback, Level, Rows, Task
 from abreast_engine.batching.mode import LevelMode
+from abreast_engine.batching.op_facts import tensors_in
 from abreast_engine.batching.python_calls import PythonCalls
 from abreast_engine.batching.tensor import (
     BatchedTensor,
@@ -22,9 +24,11 @@ from abreast_engine.batching.tensor import (
 )
 from abreast_engine.batching.writes import undo
 from abreast_engine.errors import VmapError
-from abreast_engine.torch_private.dispatch import is_fake, pop_mode, push_mode
+from abreast_engine.torch_private.dispatch import is_fake, pop_mode, push_mode, read_wrapper_memory
 from abreast_engine.torch_private.nests import TreeSpec, tree_flatten, tree_unflatten
-from abreast_engine.torch_private.transforms import in_transform, transforms_off
+from abreast_engine.torch_private.transforms import transforms_off
+
+_PLAIN = (Tensor, np.ndarray, str, bytes, int, float, type(None))
 
 
 @dataclass(slots=True)
@@ -73,7 +77,7 @@ class Runner:
             if task.rows is not None and not self._wanted(task.rows[0]):
                 continue
             for tensor in self.arguments.shared if self.call.overwritten else ():
-                undo(self.call.overwritten.pop(memory_of(tensor), []))
+                undo(self.call.overwritten.pop(memory_of(tensor), {}))
             if task.alone:
                 yield from self._run_alone(task)
             elif part := self._run_batched(task):
@@ -83,14 +87,14 @@ class Runner:
         return self.last_wanted is None or row <= self.last_wanted
 
     def _run_batched(self, task: Task) -> Part | None:
-        with transforms_off() if in_transform() else contextlib.nullcontext([]) as transforms:
+        with transforms_off() as transforms:
             level = Level(self.call, task, transforms)
             try:
                 leaves = self.arguments.enter(level)
                 with PythonCalls(level):
                     result, error = self._outcome(level, leaves)
-                if error is not None and (level.transforms or level.guesses):
-                    self._doubt(level, error)
+                if error is not None:
+                    _doubt(level, error)
                 part = _part(level, result, error)
                 self.arguments.leave(level)
                 return part
@@ -101,12 +105,6 @@ class Runner:
             finally:
                 level.end()
                 self.arguments.wrappers.clear()
-
-    def _doubt(self, level: Level, error: Exception) -> None:
-        """Deals with an error that may be our doing."""
-        if not level.guesses:
-            level.run_alone("torch.func", f"the function fails when batched under this transform ({error!r})")
-        level.guess_again()
 
     def _run_alone(self, task: Task) -> Iterator[Part]:
         rows = np.arange(self.call.size) if task.rows is None else task.rows
@@ -141,10 +139,37 @@ class Runner:
         return result, error
 
 
+def _doubt(level: Level, error: Exception) -> None:
+    """Ends the run if the function's error may be our doing."""
+    if level.guesses:
+        level.guess_again()
+    if read_wrapper_memory(error):
+        level.run_alone("compiled code", "it needs an example's own memory", forced=True)
+    if level.transforms:
+        level.run_alone("torch.func", f"the function fails when batched under this transform ({error!r})")
+
+
 def _part(level: Level, result: Any, error: Exception | None) -> Part:
     leaves, structure = tree_flatten(result)
+    opaque = [leaf for leaf in (*leaves, *(error.args if error else ())) if not isinstance(leaf, _PLAIN)]
+    if not level.alone and _holds_batched(level, [*opaque, *tensors_in(error.args if error else ())]):
+        level.run_alone("the function's outcome", "it holds a tensor inside an object", forced=True)
     batched = [is_batched(leaf, level) and leaf.held is None for leaf in leaves]
     return Part(level.rows, [_unwrapped(leaf, level) for leaf in leaves], batched, structure, error)
+
+
+def _holds_batched(level: Level, objects: list[Any]) -> bool:
+    """Whether a batched tensor hides in objects that are not nests, where it cannot be unwrapped."""
+    seen: set[int] = set()
+    while objects:
+        if is_batched(item := objects.pop(), level):
+            return True
+        if id(item) not in seen and not isinstance(
+            item, (*_PLAIN, type, ModuleType, FunctionType, FrameType)
+        ):
+            seen.add(id(item))
+            objects += gc.get_referents(item)
+    return False
 
 
 def _unwrapped(leaf: Any, level: Level) -> Any:

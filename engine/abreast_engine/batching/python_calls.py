@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from abreast_engine.batching import fast_paths, gradients, indexing, outer_transforms
 from abreast_engine.batching.divergence import agreed
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.op_facts import tensors_in
-from abreast_engine.batching.shortcut import ELEMENTWISE, shortcut
+from abreast_engine.batching.shortcut import SHORTCUTS, shortcut
 from abreast_engine.batching.tensor import BatchedTensor, is_batched
-from abreast_engine.torch_private.nests import tree_map
+from abreast_engine.rules.indexing import one_hot
+from abreast_engine.torch_private.dispatch import UNPACK_SEQUENCE, never_compiled
 from abreast_engine.torch_private.transforms import without_transforms
 
 # handler(level, func, *args, **kwargs)
@@ -25,14 +27,17 @@ class PythonCalls(TorchFunctionMode):
     def __init__(self, level: Level) -> None:
         self.level = level
 
+    @never_compiled
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():  # torch.cond traces its branches, and this method with them
+            return func(*args, **(kwargs or {}))
         level = self.level
         if level.pending:
             level.settle((func, *args))
         if level.transforms:
             with outer_transforms.admitted(level, func, args, kwargs or {}) as (args, kwargs):
                 return _HANDLERS.get(func, _as_it_is)(level, func, *args, **kwargs)
-        if not kwargs and func in ELEMENTWISE and (result := shortcut(level, func, args)) is not None:
+        if func in SHORTCUTS and (result := shortcut(level, func, args, kwargs)) is not None:
             return result
         handler = _HANDLERS.get(func)
         if handler is not None:
@@ -66,16 +71,37 @@ def _contents(level: Level, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> 
 
 def _memory(level: Level, func: Any, *args: Any, **kwargs: Any) -> Any:
     if any(is_batched(without_transforms(tensor), level) for tensor in tensors_in(args)):
-        level.run_alone(f"{func.__name__}()", "it needs an example's own memory", forced=True)
+        level.run_alone(
+            func.__name__.replace("__set__", "setting .data"), "it needs an example's own memory", forced=True
+        )
     return func(*args, **kwargs)
 
 
-def _split_at(level: Level, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """`tensor_split`, which reads its indices from memory."""
-    args, kwargs = tree_map(
-        lambda arg: agreed(arg, "tensor_split()") if _batched(arg) else arg, (args, kwargs)
+def _reads_sizes(level: Level, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Torch reads split points and the sizes of packed sequences straight from memory."""
+
+    def known(arg: Any) -> Any:
+        return agreed(arg, f"{func.__name__}()") if _batched(arg) and arg.dtype is torch.int64 else arg
+
+    return func(x, *map(known, args), **{name: known(value) for name, value in kwargs.items()})
+
+
+def _full(level: Level, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.full(size, x)`, which would read `x` into Python."""
+    fill = kwargs.get("fill_value", args[-1] if args else None)
+    if not _batched(fill) or fill.dim() or fill.requires_grad or {"out", "requires_grad"} & set(kwargs):
+        return func(*args, **kwargs)
+    zero = torch.zeros((), dtype=fill.dtype)
+    like = (
+        func(*args, **kwargs | {"fill_value": zero})
+        if "fill_value" in kwargs
+        else func(*args[:-1], zero, **kwargs)
     )
-    return func(x, *args, **kwargs)
+    return torch.where(torch.ones_like(like, dtype=torch.bool), fill.to(like.device, like.dtype), like)
+
+
+def _one_hot(level: Level, func: Any, *args: Any, **kwargs: Any) -> Any:
+    return one_hot(*args, **kwargs)
 
 
 def _deep_copy(level: Level, func: Any, x: Tensor, memo: Any) -> Any:
@@ -113,7 +139,10 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), _contents),
     **dict.fromkeys((getattr(Tensor, name) for name in _MEMORY.split()), _memory),
     _TENSOR.data.__set__: _memory,
-    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _split_at),
+    **dict.fromkeys((torch.tensor_split, Tensor.tensor_split, UNPACK_SEQUENCE), _reads_sizes),
+    **dict.fromkeys((torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu), _reads_sizes),
+    **dict.fromkeys((torch.full, torch.full_like, Tensor.new_full), _full),
+    torch.nn.functional.one_hot: _one_hot,
     _TENSOR.is_nested.__get__: fast_paths.is_nested,
     Tensor.__deepcopy__: _deep_copy,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), _from_list),

@@ -1,9 +1,15 @@
-"""Skips the dispatcher for the commonest elementwise calls, where it would cost more than the op."""
+"""Skips the dispatcher for the commonest calls, where on small tensors it would cost more than the op.
 
+That is safe when the wrappers need no history: autograd still records the values.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.tensor import BatchedTensor, wrap_fresh
@@ -11,36 +17,64 @@ from abreast_engine.errors import EngineError
 from abreast_engine.torch_private.dispatch import pop_mode, push_mode, top_mode
 from abreast_engine.torch_private.transforms import in_dual_level, in_transform
 
-_NAMES = """
+_ELEMENTWISE = """
     abs add atan2 cos div eq erf exp expm1 ge gt le log log1p logical_and logical_not logical_or lt maximum
     minimum mul ne neg pow reciprocal relu rsqrt sigmoid sign sin sqrt square sub tan tanh
 """
 _OPERATORS = "and or xor invert eq ne pow rpow rsub rtruediv"
-
-ELEMENTWISE = frozenset(
-    [getattr(owner, name) for name in _NAMES.split() for owner in (torch, Tensor)]
-    + [getattr(Tensor, f"__{name}__") for name in _OPERATORS.split()]
-)
+_NOT_IN_PLACE = {"inplace": False}
 
 
-def shortcut(level: Level, func: Any, args: tuple[Any, ...]) -> BatchedTensor | None:
-    """The result, if the operands line up as they are and only the values need a history; else None."""
-    values, rank = [], -1
+def _broadcasts(rank: int, batched: list[Tensor], shared: list[Tensor], first_is_batched: bool) -> bool:
+    """A batch of 0-d examples is not 0-d, and so is promoted differently."""
+    for tensor in shared:
+        if tensor.dim() >= rank or (
+            rank == 1 and (tensor.dtype != batched[0].dtype or not batched[0].is_cpu)
+        ):
+            return False
+    return True
+
+
+def _multiplies_rows(rank: int, batched: list[Tensor], shared: list[Tensor], first_is_batched: bool) -> bool:
+    """[B, ..., n] times a shared matrix, plus any shared vector."""
+    ranks = [tensor.dim() for tensor in shared]
+    return first_is_batched and len(batched) == 1 and rank > 1 and ranks in ([2], [2, 1])
+
+
+# For each function: whether calling it on the values gives each example its result.
+SHORTCUTS: dict[Any, Callable[[int, list[Tensor], list[Tensor], bool], bool]] = {
+    **{getattr(owner, name): _broadcasts for name in _ELEMENTWISE.split() for owner in (torch, Tensor)},
+    **{getattr(Tensor, f"__{name}__"): _broadcasts for name in _OPERATORS.split()},
+    **dict.fromkeys((F.relu, F.gelu, F.silu), _broadcasts),
+    **dict.fromkeys((F.linear, torch.matmul, Tensor.matmul), _multiplies_rows),
+}
+
+
+def shortcut(level: Level, func: Any, args: tuple[Any, ...], kwargs: Any) -> BatchedTensor | None:
+    """The result, or None if the call must go the long way."""
+    if level.has_history or (kwargs and kwargs != _NOT_IN_PLACE):
+        return None
+    values, batched, shared, rank = [], [], [], 0
     for arg in args:
         kind = type(arg)
         if kind is BatchedTensor:
-            if arg.level is not level or arg.rows is not level.rows or arg.requires_grad:
+            if arg.level is not level or arg.rows is not level.rows or arg.bdim or arg.requires_grad:
                 return None
-            value = arg.value
-            if arg.bdim or (rank != -1 and rank != value.dim()):
+            arg = arg.value
+            if batched and rank != arg.dim():
                 return None
-            values.append(value)
-            rank = value.dim()
-        elif kind is float or kind is int:
-            values.append(arg)
-        else:
+            rank = arg.dim()
+            batched.append(arg)
+        elif kind is Tensor or kind is Parameter:
+            if arg.requires_grad and torch.is_grad_enabled():
+                return None
+            shared.append(arg)
+        elif kind is not float and kind is not int and arg is not None:
             return None
-    if rank == -1 or level.has_history or top_mode() is not level.mode or in_transform() or in_dual_level():
+        values.append(arg)
+    if not batched or not SHORTCUTS[func](rank, batched, shared, type(args[0]) is BatchedTensor):
+        return None
+    if top_mode() is not level.mode or in_transform() or in_dual_level():
         return None
     pop_mode()
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from abreast_engine.batching.level import STALE, Level, Rows, explained
 from abreast_engine.errors import VmapError
 from abreast_engine.torch_private import dispatch
-from abreast_engine.torch_private.dispatch import make_wrapper
+from abreast_engine.torch_private.dispatch import in_function_mode, make_wrapper
 from abreast_engine.torch_private.nests import tree_leaves
 from abreast_engine.torch_private.ops import Op
 from abreast_engine.torch_private.transforms import without_transforms
@@ -41,10 +41,19 @@ class BatchedTensor(Tensor):
         level = max(levels, key=lambda level: level.depth)
         return level.mode.__torch_dispatch__(op, types, args, kwargs)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
-        if self.level.live:
-            return super().__repr__()
-        return f"BatchedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, left over from a vmap call)"
+    def tolist(self) -> Any:
+        check_live(self.level, "tolist()")
+        return Tensor.tolist(self)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        check_live(self.level, "numpy()")
+        return Tensor.numpy(self, force=force)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        if self.level.live and in_function_mode():
+            return Tensor.__repr__(self)  # type: ignore[no-untyped-call]
+        state = "" if self.level.live else ", left over from a vmap call"
+        return f"BatchedTensor(shape={tuple(self.shape)}, dtype={self.dtype}{state})"
 
 
 def check_live(level: Level, what: object) -> None:
@@ -57,7 +66,7 @@ def is_batched(leaf: Any, level: Level) -> TypeGuard[BatchedTensor]:
     return type(leaf) is BatchedTensor and leaf.level is level
 
 
-def wrap(value: Tensor, bdim: int, level: Level, offset: int | None = None) -> BatchedTensor:
+def wrap(value: Tensor, bdim: int, level: Level, offset: Any = None) -> BatchedTensor:
     shape, strides = list(value.shape), list(value.stride())
     del shape[bdim], strides[bdim]
     tensor: BatchedTensor = make_wrapper(
@@ -70,7 +79,7 @@ def wrap(value: Tensor, bdim: int, level: Level, offset: int | None = None) -> B
 
 
 def wrap_fresh(value: Tensor, bdim: int, level: Level) -> BatchedTensor:
-    """Wraps new memory. Each example gets a block to itself, so that it has the strides it would have alone."""
+    """Wraps new memory. Each example gets a block to itself, so that its strides are as alone."""
     if bdim == 0 and value.is_contiguous():
         return wrap(value, 0, level)
     value = value.movedim(bdim, 0)
@@ -78,7 +87,7 @@ def wrap_fresh(value: Tensor, bdim: int, level: Level) -> BatchedTensor:
     blocks = value.permute(order)
     if not blocks.is_contiguous():
         value = _unpermuted(blocks.contiguous(), order)
-    return _with_lazy_bits(wrap(value, 0, level))
+    return with_lazy_bits(wrap(value, 0, level))
 
 
 def wrap_view(value: Tensor, bdim: int, base: BatchedTensor) -> BatchedTensor:
@@ -93,10 +102,10 @@ def wrap_view(value: Tensor, bdim: int, base: BatchedTensor) -> BatchedTensor:
     if owner.views is None:
         owner.views = []
     owner.views.append(weakref.ref(view))
-    return _with_lazy_bits(view)
+    return with_lazy_bits(view)
 
 
-def _with_lazy_bits(tensor: BatchedTensor) -> BatchedTensor:
+def with_lazy_bits(tensor: BatchedTensor) -> BatchedTensor:
     if tensor.value.is_conj() or tensor.value.is_neg():
         dispatch.copy_lazy_bits(tensor.value, tensor)
     return tensor
@@ -109,12 +118,20 @@ def broadcast(tensor: Tensor, level: Level) -> BatchedTensor:
     return wrap(_unpermuted(copies.clone(memory_format=torch.contiguous_format), order), 0, level)
 
 
-def hold(tensor: Tensor, level: Level) -> BatchedTensor:
-    """Wraps a tensor that all examples share."""
+def hold(tensor: Tensor, level: Level, fresh: bool = False) -> BatchedTensor:
+    """Wraps a tensor that all examples share. If nothing aliases it, a write gives each example a copy."""
     with level.outside():
-        wrapper = _with_lazy_bits(wrap(tensor.expand(level.size, *tensor.shape), 0, level))
-    wrapper.held = tensor
-    wrapper.before_write = lambda: level.run_alone("an in-place op", "it writes to a tensor of torch.func")
+        wrapper = with_lazy_bits(wrap(tensor.expand(level.size, *tensor.shape), 0, level))
+    reference = weakref.ref(wrapper)
+
+    def before_write() -> None:
+        target = reference()
+        if not fresh or target is None or target.views:
+            level.run_alone("an in-place op", "it writes to a tensor of torch.func")
+        with level.outside():
+            target.value, target.held, target.before_write = broadcast(tensor, level).value, None, None
+
+    wrapper.held, wrapper.before_write = tensor, before_write
     return wrapper
 
 
@@ -128,13 +145,20 @@ def value_of(tensor: BatchedTensor) -> Tensor:
     if tensor.rows is not level.rows:
         if tensor.rows is STALE:
             level.index_by_value()
-        tensor.value = take_rows(tensor.value, tensor.bdim, level.positions_in(tensor.rows))
+        positions, inference = level.positions_in(tensor.rows), tensor.is_inference()
+        if inference == torch.is_inference_mode_enabled():
+            tensor.value = take_rows(tensor.value, tensor.bdim, positions)
+        else:
+            with torch.inference_mode(inference):
+                tensor.value = take_rows(tensor.value, tensor.bdim, positions)
         tensor.bdim, tensor.rows = 0, level.rows
     return tensor.value
 
 
 def take_rows(value: Tensor, bdim: int, positions: Tensor) -> Tensor:
     """A copy of some examples, along dim 0, each laid out as before."""
+    if value.is_conj():
+        return take_rows(value.conj(), bdim, positions).conj()
     positions = positions.to(value.device)
     if bdim == 0 and value.is_contiguous():
         return value.index_select(0, positions)

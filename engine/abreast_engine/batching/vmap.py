@@ -12,6 +12,7 @@ from abreast_engine.batching.level import Call, Fallback, Randomness
 from abreast_engine.batching.merging import merged
 from abreast_engine.batching.parts import Part, Runner
 from abreast_engine.errors import VmapError
+from abreast_engine.torch_private.dispatch import never_compiled
 from abreast_engine.torch_private.nests import TreeSpec, spread, tree_flatten, tree_leaves, tree_unflatten
 
 
@@ -44,6 +45,7 @@ def vmap(
         raise ValueError(f"vmap: chunk_size should be None or greater than 0. Got {chunk_size!r}.")
 
     @functools.wraps(fn, updated=())
+    @never_compiled
     def batched(*args: Any, **kwargs: Any) -> Any:
         if type(out_dims) is not int and any(not isinstance(d, int | None) for d in tree_leaves(out_dims)):
             raise ValueError(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from abreast_engine.batching import births
-from abreast_engine.batching.level import Level
-from abreast_engine.batching.loop import Arguments, Keywords, loop, try_one_example
+from abreast_engine.batching.level import Level, UndoLog
+from abreast_engine.batching.loop import Arguments, Keywords, fails_alone, loop, try_one_example
 from abreast_engine.batching.op_facts import Facts, functional_twin, tensors_in
 from abreast_engine.batching.plumbing import by_decomposition, by_rule, for_one_example
 from abreast_engine.batching.tensor import (
@@ -36,21 +36,18 @@ def serve_write(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -
 
 def _write(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
     try:
-        result = by_rule(level, facts, args, kwargs)
+        for attempt in (by_rule, by_decomposition, _by_twin):
+            if (result := attempt(level, facts, args, kwargs)) is not NotImplemented:
+                return result
     except Exception as failure:
         if level.call.traced or isinstance(failure, EngineError):
             raise
-        try_one_example(level, facts, args, kwargs)
         if level.size == 0:
-            return None
-        if level.call.fallback == "error":
-            raise
+            return try_one_example(level, facts, args, kwargs)
         # Some examples may have been written already, so the op cannot simply be looped.
-        level.run_alone(facts.op, f"it failed part of the way through a write ({failure!r})")
-    for attempt in (by_decomposition, _by_twin, loop):
-        if result is NotImplemented:
-            result = attempt(level, facts, args, kwargs)
-    return result
+        cause = f"it failed part of the way through a write ({failure!r})"
+        level.run_alone(facts.op, cause, forced=fails_alone(level, facts, args, kwargs))
+    return loop(level, facts, args, kwargs)
 
 
 def prepare_targets(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> None:
@@ -173,14 +170,14 @@ def log_shared_write(level: Level, facts: Facts, args: Arguments, kwargs: Keywor
             continue
         if memory not in level.written:
             level.written.add(memory)
-            undo(level.call.overwritten.pop(memory, []))
-        log = level.call.overwritten.setdefault(memory, [])
-        if not any(target is logged for logged, _ in log):
-            log.append((target, target.clone()))
+            undo(level.call.overwritten.pop(memory, {}))
+        log = level.call.overwritten.setdefault(memory, {})
+        if id(target) not in log:
+            log[id(target)] = target, target.clone()
 
 
-def undo(log: list[tuple[Tensor, Tensor]]) -> None:
+def undo(log: UndoLog) -> None:
     with torch.no_grad(), below_autograd():
-        for target, before in reversed(log):
+        for target, before in reversed(log.values()):
             if target.shape == before.shape:
                 target.copy_(before)

@@ -9,5 +9,5 @@ __all__ = ["TreeSpec", "spread", "tree_flatten", "tree_leaves", "tree_map", "tre
 
 
 def spread(prefix: Any, structure: TreeSpec) -> list[Any] | None:
-    """One item of `prefix` for each leaf of `structure`; None if `prefix` is not the top of that structure."""
+    """One item of `prefix` for each leaf of `structure`; None if `prefix` is not the top of it."""
     return _pytree._broadcast_to_and_flatten(prefix, structure)

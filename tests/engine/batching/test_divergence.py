@@ -1,7 +1,9 @@
 """Python control flow and shapes that depend on an example's values."""
 
+import contextlib
 import copy
 import math
+import types
 
 import numpy as np
 import pytest
@@ -104,6 +106,8 @@ def padded(values):
         lambda x: torch.tensor(len(f"{x[0]:.0f} {x > 0}")),
         lambda x: torch.from_numpy(np.sort(x.numpy())),
         lambda x: torch.tensor(np.median(np.asarray(x.detach().cpu().tolist()))),
+        lambda x: torch.tensor_split(x, (x[:2] > 0).cumsum(0))[1].sum(),
+        lambda x: torch.Tensor([x[0], x[1]]),
         lambda x: copy.deepcopy(x).add_(1),
         lambda x: padded(x[x > 0]),
         lambda x: padded(X[:2].T[x > 0]),
@@ -152,6 +156,9 @@ def test_loop_costs_a_run_for_each_stopping_time():
         lambda x: x * int(x[0].sigmoid() - 0.5),
         lambda x: x * math.isnan((x[0] * 0).abs().add(math.nan).item()),
         lambda x: x[x >= x.median()],
+        lambda x: (
+            torch.full((2,), x[0]) + x.new_full((2,), x.argmax()) + torch.full_like(N[:2], fill_value=x[1])
+        ),
     ],
 )
 def test_examples_that_agree_stay_together(fn):
@@ -209,6 +216,49 @@ def test_arguments_that_share_memory():
 def test_results_that_cannot_be_stacked(fn):
     with pytest.raises(VmapError, match=r"examples return.*plan\(fn\).map"):
         vmap(fn)(X)
+
+
+def test_tensors_inside_objects_and_errors_are_the_examples_own():
+    def fn(x):
+        if x[0] > 0:
+            raise ValueError(x)
+        return types.SimpleNamespace(doubled=x * 2)
+
+    parts = sorted(run_in_parts(fn, (X,)), key=lambda part: part.rows[0])
+    found = [part.error.args[0] if part.error else part.leaves[0].doubled / 2 for part in parts]
+    assert_same(torch.stack(found), X)
+
+
+def test_swallowing_the_end_of_a_run_does_not_repeat_examples():
+    def fn(x):
+        out = torch.zeros(5)
+        with contextlib.suppress(BaseException):
+            out += x
+        return out if x.sum() > 0 else -out
+
+    check(lambda x: fn(x) * (1 if x.abs().sum() else 0), X)
+
+
+def test_write_without_gradients_keeps_the_arguments_history():
+    def fn(x):
+        with torch.no_grad():
+            x.add_(1)
+        return x * 2 if x[0] > 1 else x * 3
+
+    x = X.clone().requires_grad_()
+    vmap(fn)(x).sum().backward()
+    assert_same((x.detach(), x.grad), (X + 1, torch.where(X[:, :1] > 0, 2.0, 3.0).expand_as(X)))
+
+
+def test_conjugated_argument():
+    z = torch.complex(X, X + 1).conj()
+    assert_same(vmap(lambda z: z.imag * 1 if z.real[0] > 0 else z.imag + 0)(z), -X - 1)
+
+
+def test_packed_sequences():
+    lstm = torch.nn.LSTM(1, 3)
+    pack = torch.nn.utils.rnn.pack_padded_sequence
+    check(lambda x, n: lstm(pack(x.view(5, 1, 1), n[None] + 1))[1], X, N, fallback="loop")
 
 
 def test_parts_keep_each_examples_outcome():

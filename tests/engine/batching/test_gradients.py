@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from tests.engine.batching.compare import check, looped, randn
 from tests.oracle import assert_same
 from torch.autograd import forward_ad
@@ -184,7 +185,7 @@ def test_func_grad_through(fn):
     def loss(batch):
         return grad(lambda w, x: (batch(lambda x: fn(w, x))(x) * torch.arange(6)).sum(), (0, 1))(W, X)
 
-    fallback = "error" if fn in (plain, branches, hides_a_nan, in_place, indexes) else "loop"
+    fallback = "loop" if fn in (made_inside, new_style, adapts) else "error"
     assert_same(loss(lambda fn: vmap(fn, fallback=fallback)), loss(looped))
 
 
@@ -210,6 +211,15 @@ def test_dual_tensors_through():
         w, x = forward_ad.make_dual(W, W + 1), forward_ad.make_dual(X, X - 1)
         actual, expected = (batch(lambda x: plain(w, x * 2))(x) for batch in (vmap, looped))
         assert_same(forward_ad.unpack_dual(actual), forward_ad.unpack_dual(expected))
+
+
+def test_func_grad_through_a_module_with_dropout():
+    def loss(w):
+        return vmap(lambda x: F.dropout(w * 1).sum(), randomness="different", fallback="error")(
+            randn(400)
+        ).mean()
+
+    assert 0 < (grad(loss)(W) - 1).abs().max() < 0.3
 
 
 def test_backward_inside_sums_into_outside_leaves():

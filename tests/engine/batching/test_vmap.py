@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,12 +10,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tests.engine.batching.compare import check, counted, looped, randn
-from tests.oracle import assert_same
+from tests.oracle import assert_same, loop
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from abreast_engine import register_rule, vmap
 from abreast_engine.batching.events import watch
+from abreast_engine.batching.shortcut import SHORTCUTS
 from abreast_engine.errors import NoRuleError, VmapError
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -233,6 +235,27 @@ def test_errors_are_those_of_one_example(fn, fallback):
     with pytest.raises(alone.type) as batched:
         vmap(fn, fallback=fallback)(X.clone())
     assert str(batched.value) == str(alone.value)
+
+
+def test_one_hot_checks_its_range(any_grad_mode):
+    with pytest.raises(RuntimeError, match="smaller than num_classes"):
+        vmap(lambda k: F.one_hot(k, 3))(torch.tensor([0, 7]))
+
+
+@pytest.mark.parametrize("func", SHORTCUTS, ids=lambda func: func.__name__)
+def test_shortcuts_agree_with_the_loop(func):
+    """Operands of every rank, kind and batching, since a batch of 0-d tensors is promoted differently."""
+    batched = [randn(3).abs(), randn(3).double(), (randn(3, 3) * 4).long(), randn(3, 3, 3), randn(3, 3) > 0]
+    shared = [2, 0.5, randn().double(), randn(3), randn(3, 3), torch.tensor(3)]
+    operands = [(x, 0) for x in batched] + [(x, None) for x in shared]
+    compared = 0
+    pairs = [] if func in (F.relu, F.silu) else itertools.product(operands, repeat=2)  # theirs is `inplace`
+    for case in [*itertools.product(operands), *pairs]:
+        args, in_dims = zip(*case, strict=True)
+        if 0 in in_dims and not isinstance(loop(looped(func, in_dims), [args])[0], Exception):
+            check(func, *args, in_dims=in_dims)
+            compared += 1
+    assert compared
 
 
 def test_traces_with_a_symbolic_batch_size():

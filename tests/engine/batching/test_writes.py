@@ -1,5 +1,7 @@
 """Aliasing, in-place ops, and tensors made inside the function."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -123,6 +125,25 @@ def test_result_aliases_the_argument():
     x = X.clone()
     vmap(lambda x: x[0])(x).zero_()
     assert_same(x, torch.cat([X[:, :1] * 0, X[:, 1:]], 1))
+
+
+def test_cache_that_the_function_fills_stays_unbatched():
+    cache = {}
+
+    def fn(x):
+        total = torch.zeros(4).add_(x[0])
+        return total + cache.setdefault("offset", torch.zeros(4))
+
+    check(fn, X)
+
+
+def test_failing_write_that_the_function_catches():
+    def fn(x):
+        with contextlib.suppress(IndexError):
+            x[0].index_add_(0, (x[1, :2].abs() * 4).long(), x[2, :2])
+        return x
+
+    check(fn, X)
 
 
 def test_many_tensors_made_inside_cost_few_runs():
