@@ -17,6 +17,7 @@ from abreast_engine.torch_private.transforms import (
     running_function,
     saved_tensors_are_hooked,
     without_transforms,
+    wraps_custom_op,
 )
 
 
@@ -52,10 +53,13 @@ def check_recording(level: Level, args: tuple[Any, ...]) -> None:
         level.run_alone("checkpointing", "its hooks on saved tensors would see both of autograd's graphs")
 
 
-def check_custom_function(level: Level) -> None:
+def check_custom_function(level: Level) -> bool:
+    """Called where gradients are off. Returns whether the op's values must be recorded all the same."""
     running = running_function()
     if running is None:
-        return
+        return False
+    if wraps_custom_op(running[0]) and not level.transforms:
+        return True  # the op brings its own backward to the values
     if (
         level.transforms
         or level.in_dual_level
@@ -63,6 +67,7 @@ def check_custom_function(level: Level) -> None:
     ):
         cause = "its own backward must run for each example if gradients are taken through vmap"
         level.run_alone(f"{running[0].__name__}.apply", cause)
+    return False
 
 
 def register_hook(level: Level, func: Any, tensor: Tensor, hook: Any) -> Any:

@@ -91,7 +91,7 @@ class Level:
         self.decomposing = 0
         self.grad_was_on = torch.is_grad_enabled()
         self.in_dual_level = in_dual_level()
-        self.has_history = bool(transforms)  # autograd may have recorded some batched value
+        self.has_history = bool(transforms) or self.in_dual_level  # autograd may be tracking some value
         self.guesses = 0
         self.gathered: dict[int, list[weakref.ref[Any]]] = {}  # see indexing.py
         self.admitted = 0  # see outer_transforms.py

@@ -70,7 +70,7 @@ def _equal(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, Tensor):
         return a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a, b, 0, 0, equal_nan=True)
-    return isinstance(a, np.ndarray | np.generic | Hashable) and bool(np.array_equal(a, b))
+    return bool(np.array_equal(a, b) if isinstance(a, np.ndarray) else isinstance(a, Hashable) and a == b)
 
 
 def _joined(pieces: list[Tensor], order: Any, nested_layout: torch.layout | None, name: str) -> Tensor:

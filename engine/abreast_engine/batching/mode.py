@@ -52,8 +52,9 @@ class LevelMode(DispatchMode):
             return _noting_writes(_pass_through, level, facts, args, kwargs)
         if torch.is_grad_enabled():
             gradients.check_recording(level, args)
-        elif level.grad_was_on:
-            gradients.check_custom_function(level)
+        elif level.grad_was_on and gradients.check_custom_function(level):
+            with torch.enable_grad():
+                return self.__torch_dispatch__(op, types, args, kwargs)
         if not facts.plain:
             if facts.written:
                 return _noting_writes(serve_write, level, facts, args, kwargs)

@@ -88,7 +88,7 @@ def _reads_sizes(level: Level, func: Any, x: Tensor, *args: Any, **kwargs: Any) 
 
 def _full(level: Level, func: Any, *args: Any, **kwargs: Any) -> Any:
     """`torch.full(size, x)`, which would read `x` into Python."""
-    fill = kwargs.get("fill_value", args[-1] if args else None)
+    fill: Any = kwargs.get("fill_value", args[-1] if args else None)
     if not _batched(fill) or fill.dim() or fill.requires_grad or {"out", "requires_grad"} & set(kwargs):
         return func(*args, **kwargs)
     zero = torch.zeros((), dtype=fill.dtype)

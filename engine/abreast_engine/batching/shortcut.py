@@ -54,7 +54,8 @@ def shortcut(level: Level, func: Any, args: tuple[Any, ...], kwargs: Any) -> Bat
     """The result, or None if the call must go the long way."""
     if level.has_history or (kwargs and kwargs != _NOT_IN_PLACE):
         return None
-    values, batched, shared, rank = [], [], [], 0
+    batched: list[Tensor] = []
+    values, shared, rank = [], [], 0
     for arg in args:
         kind = type(arg)
         if kind is BatchedTensor:

@@ -49,7 +49,7 @@ class BatchedTensor(Tensor):
         check_live(self.level, "numpy()")
         return Tensor.numpy(self, force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         if self.level.live and in_function_mode():
             return Tensor.__repr__(self)  # type: ignore[no-untyped-call]
         state = "" if self.level.live else ", left over from a vmap call"

@@ -115,6 +115,8 @@ def _checked_dim(leaf: Any, dim: Any) -> int:
         )
     if leaf.is_nested and dim % leaf.dim():
         raise ValueError(f"a nested tensor can only be vmapped over dim 0, got in_dim={dim}.")
+    if leaf.is_nested and not leaf.size(0):
+        raise ValueError("an empty nested tensor does not say what shape its examples have.")
     if leaf.layout != torch.strided and not leaf.is_nested:
         raise ValueError(f"a tensor of layout {leaf.layout} cannot be vmapped over. Call to_dense() on it.")
     return dim % leaf.dim()

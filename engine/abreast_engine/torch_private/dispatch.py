@@ -55,7 +55,7 @@ def pop_mode() -> TorchDispatchMode:
     return mode
 
 
-def top_mode() -> TorchDispatchMode | None:
+def top_mode() -> Any:
     count = _C._len_torch_dispatch_stack()
     return _C._get_dispatch_stack_at(count - 1) if count else None
 

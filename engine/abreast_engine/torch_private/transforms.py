@@ -72,3 +72,8 @@ def transforms_on(transforms: list[Any], keys: contextlib.AbstractContextManager
 
 def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def wraps_custom_op(function: type) -> bool:
+    """Whether torch.library made this `autograd.Function`, whose forward does nothing but call the op."""
+    return function.__name__.startswith("GeneratedBackwardFor_")

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.func import grad, hessian, jacfwd, jacrev, jvp
 from torch.utils.checkpoint import checkpoint
 
-from abreast_engine import vmap
+from abreast_engine import register_rule, vmap
 from abreast_engine.errors import NoRuleError
 
 X, W = randn(6, 3), randn(3, 3, seed=1)
@@ -173,6 +173,23 @@ def test_custom_function_is_batched_without_gradients():
         assert check(lambda x: old_style(w, x), X) == []
 
 
+@torch.library.custom_op("abreast_tests::rounded", mutates_args=())
+def rounded(x: torch.Tensor) -> torch.Tensor:
+    return x.round()
+
+
+def test_custom_op_keeps_its_backward():
+    rounded.register_autograd(OldStyle.backward, setup_context=NewStyle.setup_context)
+
+    def fn(w, x):
+        return (rounded(x @ w) * x).sum()
+
+    expected = gradients(looped, fn)
+    assert_same(gradients(vmap, fn), expected)
+    register_rule(rounded)(lambda in_dims, x: (rounded(x), in_dims[0]))
+    assert_same(gradients(lambda fn: vmap(fn, fallback="error"), fn), expected)
+
+
 def test_checkpoint_outside():
     def batch(fn):
         return lambda x: checkpoint(vmap(fn), x, use_reentrant=False)
@@ -209,7 +226,7 @@ def test_other_transforms_through(transform):
 def test_dual_tensors_through():
     with forward_ad.dual_level():
         w, x = forward_ad.make_dual(W, W + 1), forward_ad.make_dual(X, X - 1)
-        actual, expected = (batch(lambda x: plain(w, x * 2))(x) for batch in (vmap, looped))
+        actual, expected = (batch(lambda x: branches(w, x * 2))(x) for batch in (vmap, looped))
         assert_same(forward_ad.unpack_dual(actual), forward_ad.unpack_dual(expected))
 
 
