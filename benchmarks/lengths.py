@@ -106,9 +106,7 @@ def main():
     ]
     rate, missed = matmul_rate(options.device), False
     print(f"texts/s; the machine multiplies at {rate / 1e9:.0f} GFLOP/s")
-    print(
-        f"{'model':15}{'plan':>8}{'loop':>8}{'padded':>8}{'sorted':>8}{'speed-up':>10}{'target':>8}{'of peak':>9}"
-    )
+    print("model              plan    loop  padded  sorted  speed-up  target  of peak")
     for name, (source, pooled, target) in (OFFLINE if options.offline else MODELS).items():
         if name in (options.names or [name]):
             with torch.no_grad():

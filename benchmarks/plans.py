@@ -1,4 +1,4 @@
-"""Plans on examples of one shape, beside a loop, torch.func.vmap, torch.compile of it and hand-batched code."""
+"""Plans on examples of one shape, beside a loop, torch.func.vmap, torch.compile of it, and batched code."""
 
 import argparse
 import statistics

@@ -29,7 +29,7 @@ class Segments:
 
 
 def is_plain_self_attention(step: Step) -> bool:
-    """Query, key and value are all [1, H, L, E] with L alone ragged, and there is no mask but a causal one."""
+    """Query, key and value are all [1, H, L, E] with L alone ragged, with no mask but a causal one."""
     if step.op is not _ATTENTION or len(step.inputs) != 3 or step.is_random:
         return False
     query, key, value = step.inputs

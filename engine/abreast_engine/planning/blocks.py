@@ -72,9 +72,8 @@ def _stack_column(column: Sequence[Any]) -> Tensor:
             return nests.as_tensor(torch.stack(list(column)))
     if isinstance(column[0], np.ndarray):
         return nests.as_tensor(np.stack(column))
-    dtype = nests.NUMBER_DTYPES[type(column[0])]
     try:
-        return torch.from_numpy(np.array(column, np.float64 if dtype.is_floating_point else np.int64))
+        return torch.from_numpy(np.array(column, type(column[0])))
     except OverflowError:
         raise nests.Opaque("an integer of more than 64 bits") from None
 

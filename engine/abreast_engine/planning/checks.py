@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def with_deferred_checks(graph: Graph) -> tuple[Graph, bool]:
-    """Clamps indices and drops assertions. If there were any, a last output says whether all were in order."""
+    """Clamps indices and drops assertions. If there were any, a last output says if all were in order."""
     verdicts: list[Value] = []
 
     def defer(step: Step) -> Replacement:

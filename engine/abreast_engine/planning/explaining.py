@@ -29,9 +29,8 @@ def explain(name: str, tiers: Tiers) -> str:
         return f"{name}: has not run yet; its tier is chosen when it sees an example"
     lines = [f"{name}: tier {tier_of(tiers)}"]
     for number, (path, runner) in enumerate(tiers.runners.items(), 1):
-        lines.append(
-            f"  path {number}: {_inputs(path)} on {runner.executor.device}, program {path.program.digest[:12]}"
-        )
+        digest = path.program.digest[:12]
+        lines.append(f"  path {number}: {_inputs(path)} on {runner.executor.device}, program {digest}")
         lines += [f"    {line}" for line in _executor(runner.executor)]
     if tiers.not_planned:
         subject = "some examples run on a lower tier" if tiers.runners else "not planned"

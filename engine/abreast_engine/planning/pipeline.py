@@ -119,7 +119,7 @@ class Pipeline:
         return run_group
 
     def settles(self, run: Callable[[], None]) -> bool:
-        """Runs a batch, and waits for whatever that asks to have compiled. True if nothing was left to tune."""
+        """Runs a batch, and waits for what it asks to have compiled. True if nothing was left to tune."""
         tuned = [stage.tuned for stage in self.stages if stage.tuned]
         for stage in tuned:
             stage.eager = stage.is_settled = True

@@ -63,7 +63,7 @@ class Runner:
         return outcomes
 
     def tune(self, blocks: Sequence[Block]) -> None:
-        """Returns once nothing is left to time or compile for these examples, one of them, or a full batch."""
+        """Times and compiles all there is to for these examples, for one of them, and for a full batch."""
         with self.lock, replaying():
             given = list(_batches(self._work(blocks, Outcomes())))
             pipeline = self.executor.pipeline

@@ -30,7 +30,7 @@ def with_shapes(graph: Graph, sizes: Sizes, varying: Collection[Symbol], device:
 
 
 def batched(graph: Graph, sizes: Sizes, shared: Collection[Value], device: torch.device) -> Graph:
-    """The graph for `BATCH` examples. Inputs and outputs have the batch dim first, unless they are `shared`."""
+    """The graph for `BATCH` examples. Inputs and outputs have the batch dim first, unless `shared`."""
     recorder = Recorder()
     recorder.world.merges_symbols = False
     symbolic = {symbol: recorder.world.new_size(symbol, size) for symbol, size in sizes.items()}

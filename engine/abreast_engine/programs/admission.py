@@ -4,7 +4,6 @@ import functools
 import re
 
 import msgspec
-import torch
 
 import abreast_engine.rules  # noqa: F401  (fills the registry)
 from abreast_engine.errors import ProgramError
@@ -26,10 +25,8 @@ from abreast_engine.registry import ENTRIES
 MAX_BYTES = 16 * 2**20
 MAX_RANK = 32
 MAX_FORMULA_TERMS = 256
-_DTYPES = {
-    name for name, dtype in NAMED.items()
-    if isinstance(dtype, torch.dtype) and re.fullmatch(r"bool|b?float\d\d|complex\d+|u?int(8|\d\d)|float8.*", name)
-}  # fmt: skip
+_PLAIN_DTYPE = re.compile(r"bool|b?float\d\d|complex\d+|u?int(8|\d\d)|float8.*")
+_DTYPES = {name for name in NAMED if _PLAIN_DTYPE.fullmatch(name)}
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-# The largest difference, as a share of the largest finite magnitude in the tensor (or of 1, if that is larger).
+# The largest difference, as a share of the largest finite magnitude in the tensor, or of 1 if larger.
 TOLERANCES = {torch.float64: 1e-8, torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
 

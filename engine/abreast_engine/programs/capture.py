@@ -39,7 +39,7 @@ class Call:
 
 @dataclass(eq=False)
 class Path:
-    """One way through a function. The program's outputs are the result's leaves, then the inputs it changed."""
+    """One way through a function. Its program's outputs are the result's leaves, then changed inputs."""
 
     program: Program
     weights: dict[str, Tensor]

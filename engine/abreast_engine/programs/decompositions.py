@@ -39,13 +39,25 @@ def _one_hot(x: Tensor, num_classes: Any = -1) -> Any:
     return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
-_OWN: dict[Op, Callable[..., Any]] = {
+def _equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and bool((a == b).all())
+
+
+def _is_nonzero(x: Tensor) -> bool:
+    return bool(x.ne(0).reshape(()).item())
+
+
+_OWN: dict[Op, Callable[..., Any] | None] = {
     aten.batch_norm.default: _any_batch_norm,
     aten.native_batch_norm.default: _batch_norm,
     aten.one_hot.default: _one_hot,
-    aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
+    aten.equal.default: _equal,
     aten.allclose.default: lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
-    aten.is_nonzero.default: lambda x: bool(x.ne(0).reshape(()).item()),
+    aten.is_nonzero.default: _is_nonzero,
+    # As a gather, its targets are checked like any other index.
+    **{
+        op: torch_decomposition(op) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+    },
 }
 
 

@@ -23,7 +23,7 @@ _ALONG_A_DIM = {"index_fill": True} | dict.fromkeys(
 
 
 def with_indices(op: Op, args: Any, change: Callable[[Any, Any, bool], Any]) -> Any | None:
-    """The arguments, with `change(index, size, may be negative)` for each index. None if the op takes none."""
+    """The arguments, with `change(index, size, may be negative)` for each index. None if there is none."""
     name = op.overloadpacket.__name__.removesuffix("_")
     if name == "embedding":
         return (args[0], change(args[1], args[0].shape[0], False), *args[2:])

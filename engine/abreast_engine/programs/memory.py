@@ -1,8 +1,8 @@
 """Turns writes into new values, so that a graph has no op that changes a tensor.
 
-The traced code goes on seeing tensors that alias each other. Behind each is a cell that holds its value now. A
-write is carried up the chain of views to the tensor that owns the memory, and its other views are taken again
-when they are next read.
+The traced code goes on seeing tensors that alias each other. Behind each is a cell that holds its value now.
+A write is carried up the chain of views to the tensor that owns the memory, and its other views are taken
+again when they are next read.
 """
 
 import contextlib
@@ -22,8 +22,8 @@ from abreast_engine.torch_private.tracing import NeedsShape
 aten = torch.ops.aten
 
 RESHAPES = {
-    aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default, aten.detach.default,
-    aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
+    aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default,
+    aten.detach.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
 }  # fmt: skip
 _SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}
 _REARRANGEMENTS = {  # each element of the view is a different element of its base

@@ -13,12 +13,15 @@ import torch
 # (kind, detail, *children). A leaf's kind is what the function sees: Tensor, ndarray, float or int.
 Outline = tuple[Any, ...]
 
+NUMBER_DTYPES: dict[type, torch.dtype] = {
+    float: torch.float64, np.float64: torch.float64, np.float32: torch.float32,
+    int: torch.int64, np.int64: torch.int64, np.int32: torch.int32,
+}  # fmt: skip
 _LEAVES: dict[type, Outline] = {
     torch.nn.Parameter: (torch.Tensor,),
-    **{kind: (kind,) for kind in (torch.Tensor, np.ndarray, float, int, np.float64, np.int64)},
+    **{kind: (kind,) for kind in (torch.Tensor, np.ndarray, *NUMBER_DTYPES)},
 }
-_FIXED = (str, bytes, bool, type(None), enum.Enum, torch.dtype, torch.device, type)
-NUMBER_DTYPES = {float: torch.float64, np.float64: torch.float64, int: torch.int64, np.int64: torch.int64}
+_FIXED = (str, bytes, bool, np.bool_, type(None), enum.Enum, torch.dtype, torch.device, type)
 
 
 class Opaque(Exception):
@@ -65,7 +68,7 @@ def _is_record(nest: object) -> bool:
 def _is_plain_object(nest: object) -> bool:
     """Such as a cache of keys and values. Only results are taken apart: an argument's identity may matter."""
     kind = type(nest)
-    special = any(hasattr(kind, name) for name in ("__slots__", "__del__")) or callable(nest)
+    special = getattr(kind, "__slots__", ()) or hasattr(kind, "__del__") or callable(nest)
     return kind.__new__ is object.__new__ and hasattr(nest, "__dict__") and not special
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from abreast_engine.programs.graph import leaves, map_leaves
+from abreast_engine.programs.nests import NUMBER_DTYPES
 from abreast_engine.torch_private.tensors import require
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "true_divide", "multiply", "divide", "subtract", "pow")
@@ -30,7 +31,7 @@ class Number:
     __array_ufunc__ = None
 
     def __init__(self, tensor: torch.Tensor, kind: type) -> None:
-        self.tensor = tensor  # 0-d, float64 or int64
+        self.tensor = tensor  # 0-d
         self.kind = kind
 
     @property  # type: ignore[misc]
@@ -44,7 +45,7 @@ class Number:
         return bool(self.tensor != 0)
 
     def __neg__(self) -> Any:
-        return self * -1
+        return operator.mul(self, -1)
 
     def __abs__(self) -> Any:
         return Number(self.tensor.abs(), self.kind) if self.tensor.is_floating_point() else abs(self.value())
@@ -67,36 +68,38 @@ def _plain(item: Any) -> Any:
     return item.value() if is_number(item) else item
 
 
-def _operand(item: Any, like: torch.Tensor) -> torch.Tensor | None:
+def _kind_of(item: Any) -> type | None:
     if is_number(item):
-        tensor: torch.Tensor = item.tensor
-        return tensor
-    if type(item) is float or (type(item) is int and abs(item) < 2**53):
-        return torch.full(
-            (), item, dtype=torch.float64 if type(item) is float else torch.int64, device=like.device
-        )
-    return None
+        kind: type = item.kind
+        return kind
+    too_large = type(item) is int and abs(item) >= 2**31
+    return type(item) if type(item) in NUMBER_DTYPES and not too_large else None
 
 
 def _binary(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
             return NotImplemented
-        operands = (other, self) if reflected else (self, other)
-        a, b = (_operand(item, self.tensor) for item in operands)
-        exact = a is not None and b is not None and not (a.is_floating_point() or b.is_floating_point())
-        if a is None or b is None or (exact and operation is operator.pow):
+        operands: tuple[Any, Any] = (other, self) if reflected else (self, other)
+        first, second = map(_kind_of, operands)
+        if first is None or second is None:
             return operation(*map(_plain, operands))
-        rough = operation(a.double(), b.double())
-        if rough.dtype is torch.bool:
-            return bool(operation(a, b) if exact else rough)
-        # Where Python would raise, or leave floats or int64 behind, the example must run alone.
-        if operation in (operator.truediv, operator.pow):
-            require(rough.isfinite())
-        elif exact:
-            require(rough.abs() < 2.0**62)
-            return Number(operation(a, b), self.kind)
-        return Number(rough, self.kind if self.tensor.is_floating_point() else float)
+        kind = type(operation(first(1), second(1)))
+        dtype = NUMBER_DTYPES.get(kind) or NUMBER_DTYPES[type(first(1) + second(1))]
+        if operation is operator.pow and not dtype.is_floating_point:
+            return operation(*map(_plain, operands))
+        a, b = (
+            x.tensor.to(dtype) if is_number(x) else self.tensor.new_full((), x, dtype=dtype) for x in operands
+        )
+        result = operation(a, b)
+        if kind not in NUMBER_DTYPES:
+            return kind(bool(result))
+        # Where Python would raise, or leave the dtype's range, the example must run alone.
+        if not dtype.is_floating_point:
+            require(operation(a.double(), b.double()).abs() < torch.iinfo(dtype).max // 2)
+        elif operation in (operator.truediv, operator.pow):
+            require(result.isfinite())
+        return Number(result, kind)
 
     return method
 
@@ -115,34 +118,27 @@ for _name in ("add", "sub", "mul", "truediv", "pow", *_COMPARISONS):
 for _name in ("floordiv", "mod", "and", "or", "xor", "lshift", "rshift"):
     setattr(Number, f"__{_name}__", _on_value(getattr(operator, f"__{_name}__")))
     setattr(Number, f"__r{_name}__", _on_value(getattr(operator, f"__{_name}__"), reflected=True))
-for _operation in (int, float, complex, hash, repr, str, format, round, divmod, operator.index, operator.pos):
-    setattr(Number, f"__{_operation.__name__}__", _on_value(_operation))
-for _operation in (math.floor, math.ceil, math.trunc):
+_CONVERSIONS: list[Any] = [int, float, complex, hash, repr, str, format, round, divmod]
+for _operation in (*_CONVERSIONS, operator.index, operator.pos, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_operation.__name__}__", _on_value(_operation))
 
 
 def call_with_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name = getattr(func, "__name__", "")
-    if func in (torch.tensor, torch.as_tensor, torch.full) and "out" not in kwargs:
-        data = args[func is torch.full] if len(args) == 1 + (func is torch.full) else None
-        if all(is_number(item) or type(item) in (int, float) for item in leaves(data)):
-            return _tensor_from(func, args, kwargs)
-    operands = [*args, *kwargs.values()]
+    if func in (torch.tensor, torch.as_tensor, torch.full) and len(args) == 1 + (func is torch.full):
+        return _tensor_from(func, args, kwargs)
+    name, operands = getattr(func, "__name__", ""), [*args, *kwargs.values()]
+    tensors = [item for item in operands if isinstance(item, torch.Tensor)]
+    numbers = [item for item in operands if is_number(item)]
     if (
         name in _WEAK_SCALAR_FUNCTIONS
-        and len(operands) <= 2 + name.startswith("cl")
+        and len(tensors) == 1 == len(operands) - len(numbers)
         and "alpha" not in kwargs
     ):
-        tensors = [item for item in operands if isinstance(item, torch.Tensor)]
-        numbers = [item for item in operands if is_number(item)]
-        if (
-            len(tensors) == 1
-            and numbers
-            and not (name.startswith("cl") and len(operands) == 3 > len(numbers) + 1)
-        ):
-            dtype = torch.result_type(tensors[0], sum(number.kind(0) for number in numbers))
-            if dtype in _EXACT_DTYPES and (dtype.is_floating_point or "pow" not in name):
-                return _call(func, args, kwargs, lambda number: number.tensor.to(tensors[0].device, dtype))
+        dtype = torch.result_type(
+            tensors[0], 0.0 if any(x.tensor.is_floating_point() for x in numbers) else 0
+        )
+        if dtype in _EXACT_DTYPES and (dtype.is_floating_point or "pow" not in name):
+            return _call(func, args, kwargs, lambda number: number.tensor.to(tensors[0].device, dtype))
     return _call(func, args, kwargs, Number.value)
 
 
@@ -155,16 +151,16 @@ def _call(func: Any, args: Any, kwargs: dict[str, Any], convert: Callable[[Numbe
     return func(*map_leaves(change, args), **{name: map_leaves(change, arg) for name, arg in kwargs.items()})
 
 
-def _tensor_from(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+def _tensor_from(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # With zeros in the numbers' places, torch itself decides the shape, dtype and device.
-    blank: torch.Tensor = _call(func, args, kwargs, lambda number: number.kind(0))
+    blank = _call(func, args, kwargs, lambda number: number.kind(0))
+    only_data = not any(map(is_number, leaves(args[:-1]))) and all(map(_kind_of, leaves(args[-1])))
+    if blank.dtype not in _EXACT_DTYPES or blank.requires_grad or not only_data:
+        return _call(func, args, kwargs, Number.value)
 
-    def fill(data: Any) -> torch.Tensor:
+    def fill(data: Any) -> Any:
         if isinstance(data, list | tuple):
             return torch.stack([fill(item) for item in data])
-        return data.tensor.to(blank) if is_number(data) else blank.new_full((), data)  # type: ignore[no-any-return]
+        return data.tensor.to(blank) if is_number(data) else blank.new_full((), data)
 
-    if blank.dtype not in _EXACT_DTYPES or blank.requires_grad:
-        blank = _call(func, args, kwargs, Number.value)
-        return blank
     return fill(args[-1]).expand_as(blank).clone(memory_format=torch.contiguous_format)

@@ -87,6 +87,6 @@ class Paths:
 
 
 def _on_clean_thread(work: Callable[..., Result], *args: Any) -> Result:
-    """Away from the caller's grad mode, autocast, dispatch modes and profile hook, which are all per thread."""
+    """Away from the caller's grad mode, autocast, dispatch modes and profile hook, all kept per thread."""
     with ThreadPoolExecutor(1, "abreast-capture") as thread:
         return thread.submit(contextvars.copy_context().run, work, *args).result()

@@ -30,7 +30,6 @@ class Recorder(DispatchMode):
     """Real tensors that the code uses become constants."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.world = FakeWorld()
         self.memory = Memory(self)
         self.inputs: list[Value] = []

@@ -21,8 +21,8 @@ from abreast_engine.torch_private.tensors import version_of
 class Snapshot:
     """`fn` is a copy that later changes to the original's closure, globals and weights do not reach.
 
-    Objects of installed libraries, other than modules and records, are shared with the original. So is whatever
-    the methods of the user's classes name as globals, because a class is not copied.
+    Objects of installed libraries, other than modules and records, are shared with the original. So is
+    whatever the methods of the user's classes name as globals, because a class is not copied.
     """
 
     def __init__(self, original: Callable[..., Any], *, copy_tensors: bool = True) -> None:
@@ -48,7 +48,7 @@ class Snapshot:
         self._twins = {
             key: (item, memo[key])
             for key, item in reached.items()
-            if memo.get(key, item) is not item and type(item).__eq__ is object.__eq__
+            if memo.get(key, item) is not item and type(item).__hash__ is object.__hash__
         }
 
     def twin_of(self, item: Any) -> Any:
@@ -84,7 +84,7 @@ def _clone(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _copy_with_functions(root: Any, functions: list[types.FunctionType], memo: dict[int, Any]) -> Any:
-    """`copy.deepcopy` leaves functions and modules alone, so it is handed twins, which are filled afterwards."""
+    """`copy.deepcopy` leaves functions and modules alone, so it is handed twins, filled afterwards."""
     modules: dict[int, types.ModuleType] = {}
     cells: dict[int, types.CellType] = {}
 

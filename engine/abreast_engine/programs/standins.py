@@ -15,8 +15,8 @@ from abreast_engine.torch_private.tracing import hint
 class Array(np.ndarray[Any, Any]):
     """An array that may only be turned into a tensor, or returned.
 
-    It must be a real array for `torch.from_numpy` to take it. Its memory holds noise, so that a read that slips
-    past the refusals below fails the comparison with the direct call.
+    It must be a real array for `torch.from_numpy` to take it. Its memory holds noise, so that a read that
+    slips past the refusals below fails the comparison with the direct call.
     """
 
     tensor: torch.Tensor

@@ -9,42 +9,63 @@ from abreast_engine.rules.positions import pointwise_ops
 from abreast_engine.rules.table import ops
 from abreast_engine.torch_private.dispatch import schema
 
-_LISTED = """
-    alias diagonal expand permute select slice split split_with_sizes t transpose unbind unfold reshape.default
-    view_as_complex view_as_real view.dtype _conj _neg_view unsafe_split squeeze unsqueeze
-    _to_copy cat clone constant_pad_nd diag_embed diagonal_scatter flip repeat roll select_scatter slice_scatter
-    stack tril triu pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im rot90 block_diag
-    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    arange eye full full_like linspace logspace new_full new_ones new_zeros ones ones_like scalar_tensor zeros
-    zeros_like tril_indices triu_indices hann_window hamming_window blackman_window bartlett_window
-    bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like randint
-    randint_like randn randn_like randperm uniform
-    all amax amin aminmax any argmax argmin count_nonzero linalg_vector_norm logsumexp max mean median min mode
-    nanmedian nansum prod std std_mean sum var var_mean kthvalue trace
-    cummax cummin cumprod cumsum logcumsumexp sort topk _softmax _log_softmax _safe_softmax glu
-    bucketize searchsorted isin histc bincount nonzero masked_select _unique2 unique_dim unique_consecutive
-    repeat_interleave
-    embedding gather index index_add index_copy index_fill index_put index_select masked_fill masked_scatter
-    scatter scatter_add scatter_reduce take
-    addbmm addmm addmv addr baddbmm bmm.default dot mm.default mv vdot linear.default matmul.default
-    linalg_cross _cdist_forward _euclidean_dist _pdist_forward _trilinear
-    _linalg_check_errors _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd cholesky
-    cholesky_inverse cholesky_solve linalg_cholesky_ex linalg_eig linalg_inv_ex linalg_lu linalg_lu_factor_ex
-    linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular linalg_lstsq
-    _fft_c2c _fft_c2r _fft_r2c
-    convolution _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d
-    avg_pool3d max_pool2d.default max_pool2d_with_indices max_pool3d_with_indices grid_sampler_2d grid_sampler_3d
-    upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec upsample_linear1d.vec
-    upsample_bilinear2d.vec upsample_bicubic2d.vec upsample_trilinear3d.vec _upsample_bilinear2d_aa.vec
-    _upsample_bicubic2d_aa.vec _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec
-    layer_norm.default native_layer_norm group_norm.default _weight_norm_interface
-    scaled_dot_product_attention.default
-    binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss nll_loss_forward smooth_l1_loss
-    _prelu_kernel complex floor_divide hardswish log_sigmoid_forward polar _assert_async
-    _log_softmax_backward_data _softmax_backward_data select_backward slice_backward diagonal_backward
-    elu_backward hardtanh_backward leaky_relu_backward softplus_backward
-"""
+_FAMILIES = {
+    "views": """
+        alias diagonal expand permute reshape.default select slice split split_with_sizes squeeze t transpose
+        unbind unfold unsafe_split unsqueeze view.dtype view_as_complex view_as_real _conj _neg_view
+    """,
+    "copies": """
+        _to_copy block_diag cat channel_shuffle clone col2im constant_pad_nd diag_embed diagonal_scatter flip
+        im2col pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
+        replication_pad1d replication_pad2d replication_pad3d roll rot90 select_scatter slice_scatter stack
+        tril triu
+    """,
+    "factories": """
+        arange bartlett_window blackman_window eye full full_like hamming_window hann_window linspace logspace
+        new_full new_ones new_zeros ones ones_like scalar_tensor tril_indices triu_indices zeros zeros_like
+    """,
+    "draws": """
+        bernoulli exponential multinomial native_dropout normal normal_functional poisson rand rand_like
+        randint randint_like randn randn_like randperm uniform
+    """,
+    "along a dim": """
+        _log_softmax _safe_softmax _softmax all amax amin aminmax any argmax argmin count_nonzero cummax
+        cummin cumprod cumsum glu kthvalue linalg_vector_norm logcumsumexp logsumexp max mean median min mode
+        nanmedian nansum prod sort std std_mean sum topk trace var var_mean
+    """,
+    "searching": """
+        _unique2 bincount bucketize histc isin masked_select nonzero repeat_interleave searchsorted
+        unique_consecutive unique_dim
+    """,
+    "indexing": """
+        embedding gather index index_add index_copy index_fill index_put index_select masked_fill
+        masked_scatter scatter scatter_add scatter_reduce take
+    """,
+    "linear algebra": """
+        _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _linalg_check_errors _linalg_det
+        _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_forward addbmm addmm addmv addr
+        baddbmm bmm.default cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross
+        linalg_eig linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_matrix_exp linalg_pinv
+        linalg_qr linalg_solve_triangular linear.default matmul.default mm.default mv vdot
+    """,
+    "images": """
+        _adaptive_avg_pool2d _adaptive_avg_pool3d _upsample_bicubic2d_aa.vec _upsample_bilinear2d_aa.vec
+        _upsample_nearest_exact1d.vec _upsample_nearest_exact2d.vec adaptive_max_pool2d adaptive_max_pool3d
+        avg_pool2d avg_pool3d convolution grid_sampler_2d grid_sampler_3d max_pool2d.default
+        max_pool2d_with_indices max_pool3d_with_indices upsample_bicubic2d.vec upsample_bilinear2d.vec
+        upsample_linear1d.vec upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec
+        upsample_trilinear3d.vec
+    """,
+    "layers and losses": """
+        _assert_async _weight_norm_interface binary_cross_entropy binary_cross_entropy_with_logits
+        group_norm.default huber_loss layer_norm.default log_sigmoid_forward mse_loss native_layer_norm
+        scaled_dot_product_attention.default smooth_l1_loss
+    """,
+    "gradients": """
+        _log_softmax_backward_data _softmax_backward_data diagonal_backward select_backward slice_backward
+    """,
+}
 
-for _op in (*ops(_LISTED), *pointwise_ops()):
+for _op in (*ops(" ".join(_FAMILIES.values())), *pointwise_ops(), *ops("clamp.Tensor")):
     if not schema(_op).is_mutable:
         entry(_op).allowed = True

@@ -108,8 +108,8 @@ def along_other_dims(op: Op, dim: int, out: Any, *args: Any, **kwargs: Any) -> D
 for _op in pointwise_ops():
     entry(_op).positions = broadcasting
 for _op in ops("""
-    _log_softmax _safe_softmax _softmax all amax amin any argmax argmin cat cumprod cumsum flip glu index_select
-    linalg_vector_norm logsumexp max.dim mean min.dim prod roll select slice sort split split_with_sizes std
-    std_mean sum topk unbind var var_mean
+    _log_softmax _safe_softmax _softmax all amax amin any argmax argmin cat cumprod cumsum flip glu
+    index_select linalg_vector_norm logsumexp max.dim mean min.dim prod roll select slice sort split
+    split_with_sizes std std_mean sum topk unbind var var_mean
 """):
     entry(_op).positions = partial(along_other_dims, _op)

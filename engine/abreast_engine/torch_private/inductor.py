@@ -10,6 +10,7 @@ from torch import Tensor
 _OPTIONS = {
     "cpp.vec_isa_ok": True,  # else each instruction set is tried in a process of its own
     "compile_threads": 1,
+    "pattern_matcher": False,  # it would move ReLU into oneDNN, which turns NaN into 0
     "aot_inductor.precompile_headers": True,
 }
 
@@ -37,7 +38,6 @@ def compile_library(fn: Callable[..., Any], fakes: Sequence[Tensor], target: Pat
 
 
 def load_library(library: Path) -> Callable[[list[Tensor]], list[Tensor]]:
-    run: Callable[[list[Tensor]], list[Tensor]] = torch._C._aoti.AOTIModelContainerRunnerCpu(
-        str(library), 1
-    ).run  # type: ignore[call-arg,attr-defined]
+    loader: Any = torch._C._aoti.AOTIModelContainerRunnerCpu
+    run: Callable[[list[Tensor]], list[Tensor]] = loader(str(library), 1).run
     return run

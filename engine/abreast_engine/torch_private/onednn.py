@@ -1,4 +1,4 @@
-"""oneDNN's float32 kernels. They take weights in their own layout, and can end with an activation or a sum."""
+"""oneDNN's float32 kernels. They take prepacked weights, and can end with an activation or a sum."""
 
 from collections.abc import Callable
 from typing import Any

@@ -209,6 +209,11 @@ def test_numbers_that_no_tensor_holds():
     check(lambda a, b: a**b, [(2.0, 0.5), (-2.0, 0.5), (0.0, -1.0), (1e300, 2.0), (3.0, 2.0)], "plan")
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+def test_numpy_scalars_vary(dtype):
+    check(lambda s: (W * s, s * 2 + 1, s / 4, s > 2), list(np.arange(1, 30, dtype=dtype)), "plan")
+
+
 def test_many_values_of_a_number_drop_a_tier():
     examples = [(x, index / 7) for index, x in enumerate(vectors(40))]
     check(lambda x, s: x * math.exp(s), examples, "vmap")
@@ -263,7 +268,7 @@ def test_examples_that_are_not_nests_are_called_directly():
 
 
 def test_first_error_is_raised():
-    with pytest.raises(ValueError, match="2.00 is too large"):
+    with pytest.raises(ValueError, match=r"2\.00 is too large"):
         plan(checked).map([torch.zeros(2), torch.full((2,), 2.0), torch.full((2,), 3.0)])
 
 

@@ -139,7 +139,7 @@ def _build(job: _Job, folder: Path) -> None:
                     os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             output.seek(0)
-            raise RuntimeError(f"the compiler ended with {process.returncode}: {output.read()[-2000:]!r}")
+            raise RuntimeError(f"the compiler ended with {process.returncode}: {output.read()[-1000:]!r}")
         kept = Path(scratch, "kept")
         kept.mkdir()
         for file in built.glob("stage.*"):

@@ -94,17 +94,19 @@ class TunedStage:
             self._chosen[bucket] = self._candidates[winner]
 
     def _variant(self, bucket: int, sizes: Sizes) -> Fused | None:
-        large = self._fastest[bucket] > _SMALL_SECONDS * self._steps
+        key = large, use_onednn = self._variant_key(bucket)
         if large and not self._has_chains:
             return None
-        widest = max(self._layers, key=lambda layer: layer.weight_count, default=None)
-        key = large, bool(widest and widest.prefers_onednn)
         if key not in self._variants:
             self._variants[key] = Fused(
-                self._graph, self._candidates[0], sizes, large=large, use_onednn=key[1]
+                self._graph, self._candidates[0], sizes, large=large, use_onednn=use_onednn
             )
             self._waiting.append(self._variants[key])
         return self._variants[key]
+
+    def _variant_key(self, bucket: int) -> tuple[bool, bool]:
+        widest = max(self._layers, key=lambda layer: layer.weight_count, default=None)
+        return self._fastest[bucket] > _SMALL_SECONDS * self._steps, bool(widest and widest.prefers_onednn)
 
     def _adopt_compiled(self) -> None:
         for fused in [fused for fused in self._waiting if fused.library.done()]:

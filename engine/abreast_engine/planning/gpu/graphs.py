@@ -80,7 +80,8 @@ class GpuStage:
     def _recorded(
         self, size: int, count: int, inputs: Sequence[Tensor], expected: Sequence[Tensor]
     ) -> "_Bucket | None":
-        assert self._rows is not None and self._record is not None
+        assert self._rows is not None
+        assert self._record is not None
         sizes = {self._rows: size}
         values = [value for step in self._graph.steps for value in step.outputs]
         if max((_bytes_of(value, sizes) for value in values), default=0) > _MAX_BUCKET_BYTES:
@@ -118,7 +119,7 @@ class _Bucket:
         return [x.clone() for x in (*used, *self._outputs[len(used) :])]  # the next replay overwrites them
 
     def _fill(self, count: int, inputs: Sequence[Tensor]) -> None:
-        """Spare rows repeat the first, so that nothing of an earlier batch is left, and no check fails anew."""
+        """Spare rows repeat the first: nothing of an earlier batch is left, and no check fails anew."""
         for buffer, x, dim in zip(self._inputs, inputs, self._in_dims, strict=True):
             buffer.narrow(dim, 0, count).copy_(x)
             if count < self._size:
