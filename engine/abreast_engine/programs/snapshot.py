@@ -48,7 +48,7 @@ class Snapshot:
         self._twins = {
             key: (item, memo[key])
             for key, item in reached.items()
-            if memo.get(key, item) is not item and type(item).__hash__ is object.__hash__
+            if memo.get(key, item) is not item and _has_identity(item)
         }
 
     def twin_of(self, item: Any) -> Any:
@@ -70,6 +70,10 @@ class Snapshot:
             if version is not None and version_of(tensor) != version:
                 return True
         return False
+
+
+def _has_identity(item: Any) -> bool:
+    return not isinstance(item, torch.Tensor | dict | list | tuple | set)
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:
