@@ -53,20 +53,16 @@ def check_recording(level: Level, args: tuple[Any, ...]) -> None:
         level.run_alone("checkpointing", "its hooks on saved tensors would see both of autograd's graphs")
 
 
-def check_custom_function(level: Level) -> bool:
-    """Called where gradients are off. Returns whether the op's values must be recorded all the same."""
-    running = running_function()
-    if running is None:
-        return False
-    if wraps_custom_op(running[0]) and not level.transforms:
+def check_custom_function(level: Level, args: tuple[Any, ...]) -> bool:
+    """Called inside the forward of an `autograd.Function`. Returns whether to record the op all the same."""
+    name, variables = running_function()
+    if wraps_custom_op(name) and not level.transforms:
         return True  # the op brings its own backward to the values
-    if (
-        level.transforms
-        or level.in_dual_level
-        or any(_tracked_outside(level, x) for x in tensors_in(running[1]))
-    ):
+    tensors = tensors_in([variables, args])
+    tracked = level.in_dual_level or any(_tracked_outside(level, tensor) for tensor in tensors)
+    if level.transforms or (tracked and any(is_batched(without_transforms(x), level) for x in tensors)):
         cause = "its own backward must run for each example if gradients are taken through vmap"
-        level.run_alone(f"{running[0].__name__}.apply", cause)
+        level.run_alone(f"{name}.apply", cause)
     return False
 
 

@@ -27,6 +27,7 @@ from abreast_engine.torch_private.dispatch import (
     never_compiled,
 )
 from abreast_engine.torch_private.ops import Op
+from abreast_engine.torch_private.transforms import in_custom_function
 
 _DETACH = torch.ops.aten.detach.default
 
@@ -46,15 +47,22 @@ class LevelMode(DispatchMode):
             raise level.stop
         if level.transforms and not level.admitted:
             level.run_alone(op, "code outside Python calls it, and may pass it a tensor of torch.func")
-        if facts.random and draws_now(facts, args, kwargs):
-            return _noting_writes(serve_draw, level, facts, args, kwargs)
-        if not any_batched(level, facts, args, kwargs):
-            return _noting_writes(_pass_through, level, facts, args, kwargs)
+        batched = any_batched(level, facts, args, kwargs)
         if torch.is_grad_enabled():
-            gradients.check_recording(level, args)
-        elif level.grad_was_on and gradients.check_custom_function(level):
+            if batched:
+                gradients.check_recording(level, args)
+        elif (
+            level.grad_was_on
+            and in_custom_function()
+            and gradients.check_custom_function(level, args)
+            and batched
+        ):
             with torch.enable_grad():
                 return self.__torch_dispatch__(op, types, args, kwargs)
+        if facts.random and draws_now(facts, args, kwargs):
+            return _noting_writes(serve_draw, level, facts, args, kwargs)
+        if not batched:
+            return _noting_writes(_pass_through, level, facts, args, kwargs)
         if not facts.plain:
             if facts.written:
                 return _noting_writes(serve_write, level, facts, args, kwargs)

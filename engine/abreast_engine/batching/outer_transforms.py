@@ -20,7 +20,7 @@ from abreast_engine.batching.loop import Arguments, Keywords
 from abreast_engine.batching.op_facts import Facts, tensors_in
 from abreast_engine.batching.tensor import hold, is_batched
 from abreast_engine.torch_private.nests import tree_map
-from abreast_engine.torch_private.transforms import in_transform, is_transformed
+from abreast_engine.torch_private.transforms import in_custom_function, in_transform, is_transformed
 
 _DIFFERENTIATES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward, Tensor.register_hook)
 
@@ -30,7 +30,8 @@ def admitted(level: Level, func: Any, args: Arguments, kwargs: Keywords) -> Iter
     """The arguments of a call, with the transforms' tensors held."""
     if in_transform() or func in _DIFFERENTIATES:
         level.run_alone("torch.func", "gradients are taken both inside and outside this vmap")
-    gradients.check_custom_function(level)
+    if in_custom_function():
+        gradients.check_custom_function(level, args)
 
     def held(arg: Any) -> Any:
         if type(arg) in (list, tuple):

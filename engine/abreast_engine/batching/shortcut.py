@@ -15,7 +15,7 @@ from abreast_engine.batching.level import Level
 from abreast_engine.batching.tensor import BatchedTensor, wrap_fresh
 from abreast_engine.errors import EngineError
 from abreast_engine.torch_private.dispatch import pop_mode, push_mode, top_mode
-from abreast_engine.torch_private.transforms import in_dual_level, in_transform
+from abreast_engine.torch_private.transforms import in_custom_function, in_dual_level, in_transform
 
 _ELEMENTWISE = """
     abs add atan2 cos div eq erf exp expm1 ge gt le log log1p logical_and logical_not logical_or lt maximum
@@ -75,7 +75,7 @@ def shortcut(level: Level, func: Any, args: tuple[Any, ...], kwargs: Any) -> Bat
         values.append(arg)
     if not batched or not SHORTCUTS[func](rank, batched, shared, type(args[0]) is BatchedTensor):
         return None
-    if top_mode() is not level.mode or in_transform() or in_dual_level():
+    if top_mode() is not level.mode or in_transform() or in_dual_level() or in_custom_function():
         return None
     pop_mode()
     try:

@@ -1,9 +1,10 @@
 """What autograd and torch.func's transforms are doing on this thread."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
+_FORWARDS: dict[CodeType, str] = {}  # the name of each autograd.Function, by the code of its forward
 
 
 def in_transform() -> bool:
@@ -29,15 +30,28 @@ def without_transforms(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def running_function() -> tuple[type, tuple[Any, ...]] | None:
-    """The class and the arguments of the `autograd.Function` whose forward is running, if any."""
-    # Only such a forward, and inference mode, turn forward gradients off.
-    if _C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
-        return None
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _FUNCTION_APPLY:
-        frame = frame.f_back
-    return (frame.f_locals["cls"], frame.f_locals["args"]) if frame else None
+def in_custom_function() -> bool:
+    """Whether the forward of an `autograd.Function` is running. Only that and inference mode do this."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def running_function() -> tuple[str, list[Any]]:
+    """The name of that function and the variables of its forward, or none if it is written in C++."""
+    for _ in range(2):
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame.f_code not in _FORWARDS:
+            frame = frame.f_back
+        if frame is not None:
+            return _FORWARDS[frame.f_code], list(frame.f_locals.values())
+        _find_forwards(torch.autograd.Function)
+    return "autograd.Function", []
+
+
+def _find_forwards(function: Any) -> None:
+    for subclass in function.__subclasses__():
+        if hasattr(forward := inspect.unwrap(vars(subclass).get("forward", len)), "__code__"):
+            _FORWARDS[forward.__code__] = subclass.__name__
+        _find_forwards(subclass)
 
 
 def is_transformed(tensor: Tensor) -> bool:
@@ -74,6 +88,6 @@ def saved_tensors_are_hooked() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-def wraps_custom_op(function: type) -> bool:
+def wraps_custom_op(function: str) -> bool:
     """Whether torch.library made this `autograd.Function`, whose forward does nothing but call the op."""
-    return function.__name__.startswith("GeneratedBackwardFor_")
+    return function.startswith("GeneratedBackwardFor_")

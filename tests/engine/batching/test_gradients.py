@@ -134,7 +134,7 @@ def test_autograd_grad_inside(fn):
         x = x.detach().requires_grad_()
         return torch.autograd.grad(fn(W, x) + x.sum(), x)
 
-    check(for_the_input, X)
+    check(for_the_input, X, fallback="loop" if fn is checkpoints else "error")
     w = W.clone().requires_grad_()
     check(lambda x: torch.autograd.grad(fn(w, x), w), X, fallback="error" if fn in BATCHED else "loop")
 
@@ -165,6 +165,25 @@ def test_backward_through_python_code_loops(fn):
     assert_same(gradients(vmap, fn), gradients(looped, fn))
     with pytest.raises(NoRuleError, match=r"test_gradients.py:\d+"):
         gradients(lambda fn: vmap(fn, fallback="error"), fn)
+
+
+@pytest.mark.parametrize("quantise", [lambda w: w, torch.sign])
+def test_custom_function_of_a_shared_weight(quantise):
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x)
+            w = quantise(w)
+            return F.linear(x, w)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None, torch.outer(gradient, ctx.saved_tensors[0]).tanh()
+
+    w = W.clone().requires_grad_()
+    results = [batch(lambda x: StraightThrough.apply(x, w) @ w)(X) for batch in (vmap, looped)]
+    assert_same(*(torch.autograd.grad(result.sum(), w) for result in results))
 
 
 def test_custom_function_is_batched_without_gradients():
