@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := .venv-peers/.ready
 
-.PHONY: test lint opinfo demo bench bench-plans gpu-check
+.PHONY: test lint opinfo demo bench bench-serve soak browser-test bench-plans gpu-check
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -20,7 +21,17 @@ demo: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.lengths minilm
-	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.serving --quick
+
+bench-serve: $(PEERS)
+	command -v wrk || { apt-get update && apt-get install -y wrk; }
+	.venv-peers/bin/python -m benchmarks.serving --chart docs/serving.svg
+
+soak: $(READY)
+	$(BIN)/python -m tests.server.soak
+
+browser-test: $(READY)
+	$(BIN)/pytest -q tests/server/browser.py
 
 bench-plans: $(READY)
 	$(BIN)/python -m benchmarks.plans
@@ -38,4 +49,12 @@ gpu-check:
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+# The peers get their own environment, which falls back on the pinned one for torch and Abreast.
+$(PEERS): $(READY) benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$(.venv-peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/pinned.pth"
+	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	touch $@

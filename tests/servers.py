@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,6 +34,11 @@ def wait_until(condition, seconds=90):
 def is_running(pid):
     state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
     return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def children(pid):
+    listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+    return [int(child) for child in listing.stdout.split()]
 
 
 class Server:
@@ -71,8 +77,17 @@ class Server:
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def workers(self):
-        listing = subprocess.run(["pgrep", "-P", str(self.process.pid)], capture_output=True, text=True)
-        return [int(pid) for pid in listing.stdout.split()]
+        return children(self.process.pid)
+
+    def memory(self):
+        """The proportional set size of each of its processes, in MiB, by id."""
+        sizes = {}
+        for pid in (pids := [self.process.pid]):
+            with contextlib.suppress(OSError, TypeError):  # it has just ended
+                kib = re.search(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]
+                sizes[pid] = int(kib) / 1024
+                pids += children(pid)
+        return sizes
 
 
 @contextlib.contextmanager
@@ -81,10 +96,12 @@ def running(command, ready, **env):
     key = env.get("ABREAST_API_KEY")
     headers = {"authorization": f"Bearer {key}"} if key else {}
     with tempfile.NamedTemporaryFile() as log, httpx.Client(timeout=90, headers=headers) as http:
-        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment(**env))
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, cwd=ROOT, env=environment(**env), process_group=0
+        )
         try:
             server = Server(process, Path(log.name), http)
-            server.url = http.base_url = server.wait_for_log(r"http://127\.0\.0\.1:\d+").group()
+            server.url = http.base_url = server.wait_for_log(r"https?://127\.0\.0\.1:\d+").group()
             server.wait_for_log(ready)
             yield server
         finally:
@@ -92,7 +109,8 @@ def running(command, ready, **env):
             try:
                 process.wait(10)
             finally:
-                process.kill()
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
 
 

@@ -2,17 +2,19 @@
 
 import asyncio
 import contextlib
-import os
 from collections.abc import AsyncIterator
 
+from abreast_server import machine
 from abreast_server.blobs import BlobStore
-from abreast_server.metrics import Metrics
-from abreast_server.replies import Refusal, missing_reply
+from abreast_server.metrics import SUBMITTED, Metrics
+from abreast_server.replies import Refusal, error_reply, missing_reply
 from abreast_server.scheduler import Ticket
-from abreast_server.settings import Settings
+from abreast_server.settings import LEAST_PROGRAM_BYTES, Settings
 from abreast_server.workers.messages import AppSource, Assignment, FunctionInfo
 from abreast_server.workers.pool import Pool
 from abreast_server.workers.process import ProcessWorker, Worker
+
+_LONGEST_DEADLINE = 7 * 86400.0  # the loop's timers overflow
 
 
 class Front:
@@ -36,6 +38,7 @@ class Front:
             pools = [pool for pool in (self._served, self._submitted) if pool]
             self._served = self._submitted = None
             await asyncio.gather(*(pool.stop() for pool in pools))
+            self.blobs.close()
 
     async def started(self) -> None:
         """Waits until every function has answered its example. Raises StartError if the app cannot load."""
@@ -50,7 +53,7 @@ class Front:
     def ready(self) -> bool:
         return self._served.alive > 0 if self._served else self._submitted is not None
 
-    def admit(self, target: str, ticket: Ticket, *, program: bool = False) -> None:
+    def admit(self, target: str, ticket: Ticket, program: bool = False) -> None:
         """Queues a request for a function's name or a program's digest, or raises Refusal.
 
         Every codec comes through here. The body stays opaque until a worker decodes it.
@@ -59,25 +62,42 @@ class Front:
             raise Refusal("unavailable", "the service is not running; a mounted one needs its lifespan")
         if program:
             self.require_programs()
-            if self.blobs.get(target) is None:
+            if target not in self.blobs:
                 return ticket.answer(missing_reply([target]))
-            return self._submitted.add(target, ticket)
-        if self._served is None or target not in self._served.functions:
+        pool = self._submitted if program else self._served
+        if pool is None or not (program or target in pool.functions):
             served = ", ".join(self.functions) or "none"
             raise Refusal("not_found", f"no function is named {target[:100]!r}; those served are: {served}")
-        return self._served.add(target, ticket)
+        try:
+            return pool.add(target, ticket)
+        except Refusal as refusal:
+            self._count(target, refusal.code)
+            raise
+
+    def expire(self, target: str, ticket: Ticket, seconds: float) -> asyncio.TimerHandle:
+        """Cancel the timer once the request is answered."""
+
+        def expired() -> None:
+            self._count(target, "deadline")
+            ticket.answer(error_reply("deadline", f"no result in {seconds:g} s"))
+
+        return asyncio.get_running_loop().call_later(min(seconds, _LONGEST_DEADLINE), expired)
 
     def require_programs(self) -> None:
         if not self.settings.programs:
             raise Refusal("forbidden", "this server runs no submitted functions: call a served one by name")
 
+    def _count(self, target: str, code: str) -> None:
+        self.metrics.errors.labels(target if target in self.functions else SUBMITTED, code).inc()
+
     def _pool(self, app: AppSource | None) -> Pool:
         settings = self.settings
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = settings.threads or max(cores // settings.workers, 1)
+        workers = settings.workers or machine.cpu_workers()
+        threads = settings.threads or max(machine.cores() // workers, 1)
+        program_bytes = settings.program_bytes or max(machine.memory() // (2 * workers), LEAST_PROGRAM_BYTES)
 
         def new_worker(index: int) -> Worker:
-            limits = settings.request_examples, settings.cache_bytes
+            limits = settings.request_examples, settings.reply_bytes, program_bytes
             return ProcessWorker(Assignment(app, index, settings.device, threads, *limits))
 
         return Pool(new_worker, settings, self.metrics, self.blobs if app is None else None)

@@ -1,6 +1,8 @@
 """Prometheus metrics. They are recorded per batch, which keeps them off each request's path."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+import functools
+
+from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram
 
 from abreast_server.workers.messages import Outcome
 
@@ -8,33 +10,38 @@ SUBMITTED = "(submitted)"  # one label for all programs, whose digests are witho
 
 _SIZES = [2**power for power in range(17)]
 _SECONDS = [0.0005 * 4**power for power in range(10)]
+_TIERS = ["plan", "vmap", "loop"]
 
 
 class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         by = ["function"]
-        self._size = Histogram(
-            "abreast_batch_size", "Examples per batch", by, registry=registry, buckets=_SIZES
+        histogram = functools.partial(Histogram, labelnames=by, registry=registry)
+        histograms = (
+            histogram("abreast_batch_size", "Examples per batch", buckets=_SIZES),
+            histogram("abreast_run_seconds", "Time per batch", buckets=_SECONDS),
+            histogram("abreast_queue_seconds", "Wait of a batch's oldest request", buckets=_SECONDS),
         )
-        self._run = Histogram(
-            "abreast_run_seconds", "Time per batch", by, registry=registry, buckets=_SECONDS
+        self._histograms = functools.cache(lambda function: [each.labels(function) for each in histograms])
+        self._tier = Enum("abreast_tier", "How a function runs", by, registry=registry, states=_TIERS)
+        self.errors = Counter("abreast_errors", "Failures", [*by, "code"], registry=registry)
+        self.restarts = Counter(
+            "abreast_worker_restarts", "Workers replaced", ["pool", *by], registry=registry
         )
-        self._wait = Histogram(
-            "abreast_queue_seconds",
-            "Wait of a batch's oldest request",
-            by,
-            registry=registry,
-            buckets=_SECONDS,
-        )
-        self.errors = Counter("abreast_errors", "Failures in workers", [*by, "code"], registry=registry)
-        self.restarts = Counter("abreast_worker_restarts", "Workers replaced", ["pool"], registry=registry)
         self.queued = Gauge("abreast_queued_requests", "Requests waiting", ["pool"], registry=registry)
+        self.workers = Gauge("abreast_workers", "Workers that are up", ["pool"], registry=registry)
 
-    def record(self, function: str, outcome: Outcome, waited: float, ran: float) -> None:
+    def set_tier(self, function: str, tier: str) -> None:
+        self._histograms(function)  # so that a function is listed before its first batch
+        self._tier.labels(function).state(tier)
+
+    def record(self, function: str, outcome: Outcome, waited: float | None, ran: float) -> None:
         if outcome.examples:
-            self._size.labels(function).observe(outcome.examples)
-            self._run.labels(function).observe(ran)
-            self._wait.labels(function).observe(waited)
+            size, run, wait = self._histograms(function)
+            size.observe(outcome.examples)
+            run.observe(ran)
+            if waited is not None:
+                wait.observe(waited)
         for code, count in outcome.errors.items():
             self.errors.labels(function, code).inc(count)

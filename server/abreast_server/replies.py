@@ -26,10 +26,11 @@ STATUS = {
 }
 
 
-class Reply(msgspec.Struct, array_like=True):
+class Reply(msgspec.Struct, array_like=True, gc=False):
     body: bytes
     status: int = 200
     binary: bool = False
+    headers: dict[str, str] | None = None
 
 
 def error_reply(code: str, message: str, **details: Any) -> Reply:

@@ -1,5 +1,11 @@
-"""Decides what a free worker runs next. It never waits for a batch to fill, and knows no I/O."""
+"""Decides what a free worker runs next. It never waits for a batch to fill, and knows no I/O.
 
+Requests wait in lanes, oldest first. Each function has one lane for single examples and one for bulk, and the
+lane that has had the least time goes next. So a flood in one lane delays another by one batch.
+"""
+
+import itertools
+import secrets
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,7 +18,12 @@ from abreast_server.replies import Refusal, Reply
 REQUEST_COST = 64
 FIRST_BUDGET = 4 << 10
 LARGEST_BUDGET = 32 << 20
-_BUDGETS_KEPT = 1024
+SINGLE_CODECS = frozenset({"json", "untyped"})
+MOST_PAUSED = 8  # at one worker, which holds each one's examples and results
+_LANES_KEPT = 1024
+_PURGE_SECONDS = 0.1
+
+next_request_id = itertools.count(secrets.randbits(28) << 36).__next__
 
 
 class Caller(Protocol):
@@ -28,92 +39,165 @@ class Ticket:
     codec: str
     body: bytes
     caller: Caller
+    id: int = field(default_factory=next_request_id)
     arrived: float = 0.0
     suspect: bool = False  # it was in a batch that lost its worker, so it runs alone
+    culprits: dict[int, str] | None = None  # once it has lost one alone: error codes, by place of example
 
     def answer(self, reply: Reply) -> None:
         if not self.caller.done():
             self.caller.set_result(reply)
 
 
-@dataclass(slots=True)
-class Batch:
+@dataclass(slots=True, eq=False)
+class Lane:
     target: str
-    began: float
-    tickets: list[Ticket] = field(default_factory=list)
-    cost: int = 0
+    bulk: bool
+    served: float = 0.0  # seconds, on the scheduler's virtual clock
+    budget: Budget = field(default_factory=lambda: Budget(FIRST_BUDGET, LARGEST_BUDGET))
+    queue: deque[Ticket] = field(default_factory=deque)
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """A worker may run a long one in slices. Between them it is paused, and takes turns as a lane does."""
+
+    lane: Lane
+    tickets: list[Ticket]
+    bytes: int
+    began: float  # its current slice
+    served: float
+    seconds: float = 0.0
+    progress: int | None = None  # examples run, once it has been paused
+
+    @property
+    def abandoned(self) -> bool:
+        return all(ticket.caller.done() for ticket in self.tickets)
 
 
 class Scheduler:
     def __init__(self, clock: Callable[[], float], most_requests: int, most_bytes: int) -> None:
         self._clock = clock
         self._most_requests, self._most_bytes = most_requests, most_bytes
-        self._queues: dict[str, deque[Ticket]] = {}  # never empty ones
-        self._budgets: dict[str, Budget] = {}
-        self.requests = 0
+        self._lanes: dict[tuple[str, bool], Lane] = {}
+        self._waiting: list[Lane] = []  # those with a queue
+        self._virtual_now = 0.0
+        self._next_purge = 0.0
+        self.requests = 0  # queued or paused
         self.bytes = 0
 
     def add(self, target: str, ticket: Ticket) -> None:
         size = len(ticket.body)
-        if self.requests and (self.requests >= self._most_requests or self.bytes + size > self._most_bytes):
-            raise Refusal("overloaded", "the queue is full: try again shortly")
         ticket.arrived = self._clock()
-        if (queue := self._queues.get(target)) is None:
-            queue = self._queues[target] = deque()
-        queue.append(ticket)
+        if self.requests >= self._most_requests or self.bytes + size > self._most_bytes:
+            self._make_room(size, ticket.arrived)
+        key = target, size > FIRST_BUDGET and ticket.codec not in SINGLE_CODECS
+        lane = self._lanes.get(key) or self._new_lane(key)
+        if not lane.queue:
+            self._wake(lane)
+        lane.queue.append(ticket)
         self.requests += 1
         self.bytes += size
 
-    def take(self) -> Batch | None:
-        """The oldest request, and those behind it for the same target up to that target's budget."""
-        while self._queues:
-            target = min(self._queues, key=lambda name: self._queues[name][0].arrived)
-            if (batch := self._fill(target)).tickets:
+    def take(self, paused: list[Batch]) -> Batch | None:
+        """A new batch, or one out of `paused`, which holds those of the worker that asks."""
+        while True:
+            lanes = [lane for lane in self._waiting if not lane.bulk or len(paused) < MOST_PAUSED]
+            lane = min(lanes, key=_turn, default=None)
+            batch = min(paused, key=lambda each: each.served, default=None)
+            if batch and (lane is None or batch.served < lane.served):
+                paused.remove(batch)
+                self._count(batch, -1)
+                batch.began = self._clock()
+            elif lane is None:
+                return None
+            else:
+                batch = self._fill(lane)
+            if batch.tickets:
+                self._virtual_now = max(self._virtual_now, batch.served)
                 return batch
-        return None
 
-    def finish(self, batch: Batch) -> float:
-        """Learns from how long the batch took, and returns that in seconds."""
+    def ran(self, batch: Batch, progress: int | None, paused: list[Batch]) -> float:
+        """Charges a slice, and returns its seconds. With `progress`, more of the batch is left."""
         seconds = self._clock() - batch.began
-        self._budget(batch.target).record(batch.cost, seconds)
+        batch.seconds += seconds
+        batch.served += seconds
+        if batch.progress is None:
+            batch.lane.served += seconds
+        if progress is not None:
+            batch.progress = progress
+            paused.append(batch)
+            self._count(batch, 1)
+        elif not batch.tickets[0].suspect:
+            batch.lane.budget.record(batch.bytes + REQUEST_COST * len(batch.tickets), batch.seconds)
         return seconds
 
-    def retry_apart(self, batch: Batch) -> None:
-        """Puts the requests back at the head of their queue, each to run alone."""
-        for ticket in batch.tickets:
-            ticket.suspect = True
-            self.requests += 1
-            self.bytes += len(ticket.body)
-        self._queues.setdefault(batch.target, deque()).extendleft(reversed(batch.tickets))
+    def put_back(self, batch: Batch) -> None:
+        """Returns the requests of a batch that was running to the head of their lane."""
+        if not batch.lane.queue:
+            self._wake(batch.lane)
+        batch.lane.queue.extendleft(reversed(batch.tickets))
+        self._count(batch, 1)
+
+    def put_back_paused(self, paused: list[Batch]) -> None:
+        while paused:
+            self._count(paused[-1], -1)
+            self.put_back(paused.pop())
 
     def answer_all(self, reply: Reply) -> None:
-        while batch := self.take():
+        while batch := self.take([]):
             for ticket in batch.tickets:
                 ticket.answer(reply)
 
-    def _fill(self, target: str) -> Batch:
-        queue, budget = self._queues[target], self._budget(target).size
-        batch = Batch(target, self._clock())
-        tickets = batch.tickets
+    def _fill(self, lane: Lane) -> Batch:
+        queue, room = lane.queue, lane.budget.size
+        tickets: list[Ticket] = []
+        queued, taken = len(queue), 0
         while queue:
             ticket = queue[0]
             size = len(ticket.body)
-            if tickets and (
-                ticket.suspect or tickets[0].suspect or batch.cost + size + REQUEST_COST > budget
-            ):
-                return batch
+            if tickets and (size + REQUEST_COST > room or ticket.suspect):
+                break
             queue.popleft()
-            self.requests -= 1
             self.bytes -= size
             if not ticket.caller.done():
                 tickets.append(ticket)
-                batch.cost += size + REQUEST_COST
-        del self._queues[target]
-        return batch
+                taken += size
+                room = 0 if ticket.suspect else room - size - REQUEST_COST
+        else:
+            self._waiting.remove(lane)
+        self.requests -= queued - len(queue)
+        return Batch(lane, tickets, taken, self._clock(), lane.served)
 
-    def _budget(self, target: str) -> Budget:
-        if target not in self._budgets:
-            if len(self._budgets) >= _BUDGETS_KEPT:
-                del self._budgets[next(iter(self._budgets))]
-            self._budgets[target] = Budget(FIRST_BUDGET, LARGEST_BUDGET)
-        return self._budgets[target]
+    def _wake(self, lane: Lane) -> None:
+        lane.served = max(lane.served, self._virtual_now)  # time spent idle earns no credit
+        self._waiting.append(lane)
+
+    def _count(self, batch: Batch, sign: int) -> None:
+        self.requests += sign * len(batch.tickets)
+        self.bytes += sign * batch.bytes
+
+    def _new_lane(self, key: tuple[str, bool]) -> Lane:
+        if len(self._lanes) >= _LANES_KEPT and (
+            idle := next((each for each, lane in self._lanes.items() if not lane.queue), None)
+        ):
+            del self._lanes[idle]
+        lane = self._lanes[key] = Lane(*key)
+        return lane
+
+    def _make_room(self, size: int, now: float) -> None:
+        """Callers who have left must not keep others out."""
+        if now >= self._next_purge:
+            self._next_purge = now + _PURGE_SECONDS
+            for lane in self._waiting:
+                gone = [ticket for ticket in lane.queue if ticket.caller.done()]
+                self.requests -= len(gone)
+                self.bytes -= sum(len(ticket.body) for ticket in gone)
+                lane.queue = deque(ticket for ticket in lane.queue if not ticket.caller.done())
+            self._waiting = [lane for lane in self._waiting if lane.queue]
+        if self.requests and (self.requests >= self._most_requests or self.bytes + size > self._most_bytes):
+            raise Refusal("overloaded", "the queue is full: try again shortly")
+
+
+def _turn(lane: Lane) -> tuple[float, float]:
+    return lane.served, lane.queue[0].arrived

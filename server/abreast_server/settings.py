@@ -8,6 +8,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 MIB = 1 << 20
 GIB = 1 << 30
+LEAST_PROGRAM_BYTES = GIB  # torch needs most of this to start
 
 
 class Settings(BaseSettings):
@@ -25,14 +26,23 @@ class Settings(BaseSettings):
         default=[],
         description="Host name, besides loopback, that a server without a key answers to. Repeatable.",
     )
+    ssl_certfile: Path | None = Field(default=None, description="TLS certificate chain. Turns HTTPS on.")
+    ssl_keyfile: Path | None = Field(default=None, description="Its private key, if in another file.")
+    ssl_keyfile_password: str | None = Field(default=None, repr=False, description="That key's password.")
+    ssl_ca_certs: Path | None = Field(
+        default=None, description="Callers must show a certificate that one of these has signed."
+    )
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="auto takes CUDA where there is a GPU."
     )
-    workers: int = Field(
-        default=1, ge=1, description="Processes for served functions, and as many for submitted ones."
+    workers: int | None = Field(
+        default=None,
+        ge=1,
+        description="Processes for served functions, and as many for submitted ones; "
+        "else one per GPU, or one per 8 cores.",
     )
     threads: int | None = Field(
-        default=None, ge=1, description="Torch threads per worker; else cores over workers."
+        default=None, ge=1, description="Most torch threads per worker; else cores over workers."
     )
     programs: bool = Field(default=True, description="Run functions that clients submit.")
     body_bytes: int = Field(default=64 * MIB, ge=1, description="Largest request body.")
@@ -43,10 +53,16 @@ class Settings(BaseSettings):
     queue_bytes: int = Field(
         default=GIB, ge=1, description="Most bytes waiting, and most bytes being received."
     )
-    blob_bytes: int = Field(default=4 * GIB, ge=1, description="Largest uploaded program or weight.")
-    cache_bytes: int = Field(default=8 * GIB, ge=1, description="Most uploaded bytes that one process keeps.")
+    reply_bytes: int = Field(default=GIB, ge=1, description="Largest reply body.")
+    blob_bytes: int = Field(default=16 * GIB, ge=1, description="Largest uploaded program or weight.")
+    cache_bytes: int = Field(default=32 * GIB, ge=1, description="Most uploaded bytes kept on disk.")
+    program_bytes: int | None = Field(
+        default=None,
+        ge=LEAST_PROGRAM_BYTES,
+        description="Most memory of a worker for submitted functions; else half of all memory, over workers.",
+    )
     run_seconds: float = Field(
-        default=120, gt=0, description="Longest run of a batch before its worker is replaced."
+        default=60, gt=0, description="Longest run of a batch before its worker is replaced."
     )
     drain_seconds: int = Field(
         default=30, ge=0, description="How long shutdown waits for requests in progress."
@@ -56,6 +72,12 @@ class Settings(BaseSettings):
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _require_certificate(self) -> Self:
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise ValueError("the TLS settings need --ssl-certfile")
+        return self
 
     @model_validator(mode="after")
     def _read_key(self) -> Self:

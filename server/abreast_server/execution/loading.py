@@ -14,17 +14,17 @@ from abreast_server.service import Service
 from abreast_server.workers.messages import AppModule, AppSource, Assignment
 
 
-def choose_device(assignment: Assignment) -> str:
-    """Hides every GPU but this worker's, so it must come before anything starts CUDA."""
+def choose_device(assignment: Assignment) -> int:
+    """Counts the GPUs and hides all but this worker's, so it must come before anything starts CUDA."""
     torch.set_num_threads(assignment.threads)
     gpus = 0 if assignment.device == "cpu" else torch.cuda.device_count()
     if not gpus:
         if assignment.device == "cuda":
             raise RuntimeError("the device is set to cuda, but torch finds no GPU")
-        return "cpu"
+        return 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible[assignment.index % gpus]
-    return "cuda"
+    return gpus
 
 
 def load_service(app: AppSource) -> Service:

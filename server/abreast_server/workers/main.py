@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import resource
 import signal
 import socket
 import sys
 import threading
 import traceback
 from io import BufferedReader
+from pathlib import Path
 
 import msgspec
 
@@ -21,21 +23,31 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     channel = socket.socket(fileno=channel_fd)
     incoming = channel.makefile("rb")
     assignment = msgspec.msgpack.decode(_read_message(incoming), type=Assignment)
+    _limit_memory(assignment)
     try:
         # Slow, since it imports torch: the lifeline is watched by now.
         from abreast_server.execution.executor import Executor
 
         executor = Executor(assignment)
-        hello = frame(Hello(executor.functions))
+        hello = frame(executor.hello)
     except BaseException:
         channel.sendall(frame(Hello(error=traceback.format_exc())))
         return
     channel.sendall(hello)
     decode = msgspec.msgpack.Decoder(Work).decode
     while True:
-        work = decode(_read_message(incoming))
-        blobs = {digest: _read(incoming, size) for digest, size in work.blob_sizes.items()}
-        channel.sendall(frame(executor.run(work, blobs)))
+        channel.sendall(frame(executor.run(decode(_read_message(incoming)))))
+
+
+def _limit_memory(assignment: Assignment) -> None:
+    """If the machine runs out, the kernel must pick a worker and not the front. Only Linux can be asked."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if assignment.app is None:
+        _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+        most = assignment.program_bytes if hard < 0 else min(assignment.program_bytes, hard)
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a caller who crashes it must not fill the disk
 
 
 def _read_message(incoming: BufferedReader) -> bytearray:

@@ -31,14 +31,16 @@ class Assignment(msgspec.Struct):
     device: str
     threads: int
     request_examples: int
-    cache_bytes: int
+    reply_bytes: int
+    program_bytes: int
 
 
 class FunctionInfo(msgspec.Struct):
     description: str
     request_schema: dict[str, Any]
     result_schema: dict[str, Any]
-    example: Any  # a request's body, or None where that would be long
+    example: bytes  # a request's body
+    tensors: dict[str, Any]  # the inputs and outputs, for the Open Inference Protocol
     takes_bytes: bool
     tier: str
     explanation: str
@@ -48,13 +50,21 @@ class FunctionInfo(msgspec.Struct):
 class Hello(msgspec.Struct):
     functions: dict[str, FunctionInfo] = {}
     error: str | None = None
+    gpus: int = 0  # on its machine
 
 
 class Work(msgspec.Struct, array_like=True):
+    """A new batch, or the next slice of the paused one that has this id."""
+
+    id: int
     target: str
     codecs: list[str]
     bodies: list[bytes]
-    blob_sizes: dict[str, int]  # by digest; the blobs follow the message, raw and in this order
+    suspect: bool = False  # pause before the first example, if there are several
+    # If set, each slice is one example, and those at these places fail unrun, with this code and message.
+    culprits: dict[int, tuple[str, str]] | None = None
+    blobs: dict[str, str] = {}  # files, by digest
+    abandoned: bool = False  # forget the paused batch
 
 
 class Outcome(msgspec.Struct, array_like=True):
@@ -63,6 +73,8 @@ class Outcome(msgspec.Struct, array_like=True):
     errors: dict[str, int] = {}
     tier: str | None = None
     needs: list[str] = []  # blobs that the worker lacks; it has run nothing
+    progress: int | None = None  # examples run so far, if the batch is now paused; it has no replies yet
+    traces: list[str] = []  # for the log
 
 
 def frame(message: msgspec.Struct) -> bytearray:

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from typing import Protocol
 
 import msgspec
@@ -14,6 +13,7 @@ import msgspec
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Outcome, Work, frame
 
 _READ_AHEAD_BYTES = 64 << 20
+_SECRETS = ("ABREAST_API_KEY", "ABREAST_SSL_KEYFILE_PASSWORD")
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
 
@@ -24,8 +24,8 @@ class WorkerLost(Exception):
 class Worker(Protocol):
     async def start(self) -> Hello: ...
 
-    async def run(self, work: Work, blobs: Sequence[bytes]) -> Outcome:
-        """One whole batch; never two at once."""
+    async def run(self, work: Work) -> Outcome:
+        """Never two at once."""
 
     async def ended(self) -> str:
         """Waits for the worker to die, and says how it did."""
@@ -59,8 +59,8 @@ class ProcessWorker:
             )
         return msgspec.msgpack.decode(await self._exchange(self._assignment), type=Hello)
 
-    async def run(self, work: Work, blobs: Sequence[bytes]) -> Outcome:
-        return _decode_outcome(await self._exchange(work, blobs))
+    async def run(self, work: Work) -> Outcome:
+        return _decode_outcome(await self._exchange(work))
 
     async def ended(self) -> str:
         assert self._process, "the worker has not started"
@@ -75,12 +75,9 @@ class ProcessWorker:
                 os.killpg(self._process.pid, signal.SIGKILL)
             await self._process.wait()
 
-    async def _exchange(self, message: msgspec.Struct, blobs: Sequence[bytes] = ()) -> bytes:
+    async def _exchange(self, message: msgspec.Struct) -> bytes:
         try:
             self._writer.write(frame(message))
-            for blob in blobs:
-                await self._writer.drain()
-                self._writer.write(blob)
             (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return await self._reader.readexactly(size)
         except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):  # uvloop's, once it has closed
@@ -88,7 +85,7 @@ class ProcessWorker:
 
 
 def _environment(threads: int) -> dict[str, str]:
-    inherited = {name: value for name, value in os.environ.items() if name != "ABREAST_API_KEY"}
+    inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
     # By default OpenMP's idle threads spin for milliseconds, on cores that the front needs.
     defaults = {"GOMP_SPINCOUNT": "3000", "PYTHONHASHSEED": "0"}
     return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}

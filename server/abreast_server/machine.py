@@ -1,0 +1,37 @@
+"""The cores and memory that this process may use, container limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CORES_PER_WORKER = 8  # past this, a second process does more than more threads
+
+
+def cores(root: Path = Path("/")) -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = [*_limits(root, "", "cpu.max"), *_limits(root, "cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([usable, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def memory(root: Path = Path("/")) -> int:
+    limits = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
+
+
+def cpu_workers() -> int:
+    return max(cores() // _CORES_PER_WORKER, 1)
+
+
+def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in `files`, for our control group and each one above it. Version 2 has no controller."""
+    membership = root / "proc/self/cgroup"
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for folder in (root / "sys/fs/cgroup" / controller / each for each in (group, *group.parents)):
+                if (folder / files[0]).exists():
+                    words = [word for file in files for word in (folder / file).read_text().split()]
+                    if all(map(str.isdigit, words)):  # no limit is "max" or -1
+                        yield list(map(int, words))

@@ -1,0 +1,129 @@
+"""Feeds workers from one queue, and decides who is at fault when one of them is lost."""
+
+import asyncio
+import time
+
+from abreast_server.blobs import BlobStore
+from abreast_server.metrics import SUBMITTED, Metrics
+from abreast_server.replies import Reply, error_reply, missing_reply
+from abreast_server.scheduler import SINGLE_CODECS, Batch, Scheduler, Ticket
+from abreast_server.settings import Settings
+from abreast_server.workers.messages import FunctionInfo, Outcome, Work
+from abreast_server.workers.process import Worker
+from abreast_server.workers.reporting import Reporter
+
+MOST_CULPRITS = 8  # in one request; each costs a worker
+
+
+class Feeder:
+    """With `blobs` it is for submitted programs."""
+
+    def __init__(self, pool: str, settings: Settings, metrics: Metrics, blobs: BlobStore | None) -> None:
+        self.functions: dict[str, FunctionInfo] = {}
+        self.scheduler = Scheduler(time.monotonic, settings.queue_requests, settings.queue_bytes)
+        self._pool, self._run_seconds, self._metrics, self._blobs = pool, settings.run_seconds, metrics, blobs
+        self._idle: list[asyncio.Future[None]] = []
+        self._reporter = Reporter()
+
+    def add(self, target: str, ticket: Ticket) -> None:
+        self.scheduler.add(target, ticket)
+        if self._idle:
+            self._wake()
+
+    def label(self, target: str) -> str:
+        return target if self._blobs is None else SUBMITTED
+
+    async def feed(self, worker: Worker) -> str:
+        """Runs batches until the worker is lost in one, and returns the reason."""
+        loop = asyncio.get_running_loop()
+        paused: list[Batch] = []
+        try:
+            while True:
+                while (batch := self.scheduler.take(paused)) is None:
+                    self._idle.append(turn := loop.create_future())
+                    await turn
+                if self._idle and self.scheduler.requests:
+                    self._wake()
+                try:
+                    async with asyncio.timeout(self._run_seconds):
+                        outcome = await self._run(worker, batch)
+                except TimeoutError:
+                    return self._blame(batch, "run_time_limit")
+                except BaseException:  # cancelled too, as when the worker's end is noticed first
+                    return self._blame(batch, "worker_died")
+                waited = batch.began - batch.tickets[0].arrived if batch.progress is None else None
+                seconds = self.scheduler.ran(batch, outcome.progress, paused)
+                # The worker gets its next batch first, and runs it while these replies are written.
+                loop.call_soon(self._deliver, batch, outcome, waited, seconds)
+        finally:
+            self.scheduler.put_back_paused(paused)
+            self._wake()
+
+    def _wake(self) -> None:
+        """The worker that was busy last has the warmest caches."""
+        while self._idle:
+            if not (turn := self._idle.pop()).done():
+                return turn.set_result(None)
+        return None
+
+    async def _run(self, worker: Worker, batch: Batch) -> Outcome:
+        first = batch.tickets[0]
+        if batch.progress is not None:
+            return await worker.run(Work(first.id, batch.lane.target, [], [], abandoned=batch.abandoned))
+        codecs, bodies = [each.codec for each in batch.tickets], [each.body for each in batch.tickets]
+        work = Work(first.id, batch.lane.target, codecs, bodies, first.suspect)
+        if first.culprits is not None:
+            work.culprits = {place: (code, self._stopped(code)) for place, code in first.culprits.items()}
+        while (outcome := await worker.run(work)).needs and self._blobs is not None:
+            work.blobs |= {digest: path for digest in outcome.needs if (path := self._blobs.path(digest))}
+            if missing := [digest for digest in outcome.needs if not self._blobs.path(digest)]:
+                return Outcome([missing_reply(missing)] * len(bodies))
+        return outcome
+
+    def _deliver(self, batch: Batch, outcome: Outcome, waited: float | None, seconds: float) -> None:
+        target = batch.lane.target
+        for ticket, reply in zip(batch.tickets, outcome.replies, strict=False):
+            if not ticket.caller.done():
+                ticket.caller.set_result(reply)
+        self._metrics.record(self.label(target), outcome, waited, seconds)
+        if outcome.traces:
+            self._reporter.failed(self.label(target), _failed(batch.tickets, outcome.replies), outcome.traces)
+        if outcome.tier and outcome.tier != self.functions[target].tier:
+            self.functions[target].tier = outcome.tier
+            self._metrics.set_tier(target, outcome.tier)
+
+    def _blame(self, batch: Batch, code: str) -> str:
+        """Narrows the search: from a batch to one request, then to one example of it."""
+        first, label = batch.tickets[0], self.label(batch.lane.target)
+        self._metrics.restarts.labels(self._pool, label).inc()
+        guilty = False
+        if not first.suspect and (code == "worker_died" or len(batch.tickets) > 1):
+            for ticket in batch.tickets:  # one death proves nothing: it may have been killed from outside
+                ticket.suspect = True
+        elif first.codec in SINGLE_CODECS or (first.suspect and batch.progress is None):
+            guilty = True  # a suspect that holds several examples reports progress before it runs any
+        elif first.culprits is None or batch.progress is None:
+            first.suspect, first.culprits = True, {}
+        else:
+            guilty = batch.progress in first.culprits or len(first.culprits) == MOST_CULPRITS
+            first.culprits[batch.progress] = code
+        if guilty or first.culprits:
+            self._reporter.failed(label, [first], [self._stopped(code)])
+        if guilty:
+            first.answer(error_reply(code, self._stopped(code)))
+            self._metrics.errors.labels(label, code).inc()
+        else:
+            self.scheduler.put_back(batch)
+        return f"a batch of {label} ended in {code}"
+
+    def _stopped(self, code: str) -> str:
+        limit = f"ran past the limit of {self._run_seconds:g} s"
+        return f"the example was stopped: it {'killed its worker' if code == 'worker_died' else limit}"
+
+
+def _failed(tickets: list[Ticket], replies: list[Reply]) -> list[Ticket]:
+    """Those that may hold a failure. A reply with many examples lists its failures inside a 200."""
+    pairs = zip(tickets, replies, strict=False)
+    return [
+        each for each, reply in pairs if reply.status != 200 or each.codec not in SINGLE_CODECS
+    ] or tickets
