@@ -32,6 +32,6 @@ def watch() -> Iterator[list[Event]]:
         WATCHERS.reset(token)
 
 
-def report(watchers: tuple[list[Event], ...], kind: Kind, cause: object) -> None:
+def report(watchers: tuple[list[Event], ...], kind: Kind, cause: object, line: str = "") -> None:
     for events in watchers:
-        events.append(Event(kind, str(cause), user_line()))
+        events.append(Event(kind, str(cause), line or user_line()))

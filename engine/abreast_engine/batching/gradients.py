@@ -13,6 +13,7 @@ from torch import Tensor
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.op_facts import tensors_in
 from abreast_engine.batching.tensor import BatchedTensor, is_batched, memory_of
+from abreast_engine.errors import user_line
 from abreast_engine.torch_private.transforms import (
     running_function,
     saved_tensors_are_hooked,
@@ -59,19 +60,29 @@ def check_custom_function(level: Level, args: tuple[Any, ...]) -> bool:
     if wraps_custom_op(name) and not level.transforms:
         return True  # the op brings its own backward to the values
     tensors = tensors_in([variables, args])
-    tracked = level.in_dual_level or any(_tracked_outside(level, tensor) for tensor in tensors)
-    if level.transforms or (tracked and any(is_batched(without_transforms(x), level) for x in tensors)):
-        cause = "its own backward must run for each example if gradients are taken through vmap"
-        level.run_alone(f"{name}.apply", cause)
+    what, cause = f"{name}.apply", "its own backward must run for each example"
+    if level.transforms or level.in_dual_level:
+        level.run_alone(what, cause)
+    if any(_tracked_outside(level, x) for x in tensors) and any(is_batched(x, level) for x in tensors):
+        _note_gap(level, what, cause)
     return False
 
 
 def register_hook(level: Level, func: Any, tensor: Tensor, hook: Any) -> Any:
     if _tracked_outside(level, tensor):
-        level.run_alone(
-            "register_hook()", "the hook must see each example's gradient if one is taken through vmap"
-        )
+        _note_gap(level, "register_hook()", "the hook must see each example's gradient")
     return func(tensor, hook)
+
+
+def _note_gap(level: Level, what: str, cause: str) -> None:
+    level.history_gap = level.history_gap or (what, cause, user_line())
+
+
+def check_results(level: Level, results: list[Any]) -> None:
+    """A gap in the values' history matters only if a gradient can come back in through a result."""
+    if level.history_gap and any(tensor.requires_grad for tensor in tensors_in(results)):
+        what, cause, line = level.history_gap
+        level.run_alone(what, f"{cause}, since the result needs gradients", line=line)
 
 
 def cut_history(level: Level, func: Any, tensor: Tensor) -> Any:

@@ -92,6 +92,7 @@ class Level:
         self.grad_was_on = torch.is_grad_enabled()
         self.in_dual_level = in_dual_level()
         self.has_history = bool(transforms) or self.in_dual_level  # autograd may be tracking some value
+        self.history_gap: tuple[str, str, str] | None = None  # see gradients.py: what, why and where
         self.guesses = 0
         self.gathered: dict[int, list[weakref.ref[Any]]] = {}  # see indexing.py
         self.admitted = 0  # see outer_transforms.py
@@ -156,20 +157,22 @@ class Level:
         """Also breaks the cycles that would keep the run's tensors until the next garbage collection."""
         self.live, self.mode, self.stop, self.pending, self.draws = False, None, None, [], []
 
-    def run_alone(self, what: object, cause: str, *, forced: bool = False) -> NoReturn:
+    def run_alone(self, what: object, cause: str, *, forced: bool = False, line: str = "") -> NoReturn:
         """Gives up batching these examples. That is a fallback, unless the function itself `forced` it."""
         if self.call.traced or (self.call.fallback == "error" and not forced):
             remedy = 'Pass fallback="loop" to call the function once per example'
-            self.refuse(what, cause, remedy, NoRuleError)
+            self.refuse(what, cause, remedy, NoRuleError, line)
         if self.size == 0:
             self.refuse(what, f"{cause}, and the batch is empty", "Handle an empty batch before calling vmap")
-        events.report(self.call.watchers, "alone", what)
+        events.report(self.call.watchers, "alone", what, line)
         self.run_again(alone=True)
 
-    def refuse(self, what: object, cause: str, remedy: str, kind: type[VmapError] = VmapError) -> NoReturn:
-        self.stop = self.stop or kind(explained(what, cause, remedy))
+    def refuse(
+        self, what: object, cause: str, remedy: str, kind: type[VmapError] = VmapError, line: str = ""
+    ) -> NoReturn:
+        self.stop = self.stop or kind(explained(what, cause, remedy, line))
         raise self.stop
 
 
-def explained(what: object, cause: str, remedy: str) -> str:
-    return f"vmap: {what} at {user_line()}: {cause}. {remedy}."
+def explained(what: object, cause: str, remedy: str, line: str = "") -> str:
+    return f"vmap: {what} at {line or user_line()}: {cause}. {remedy}."

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from abreast_engine.batching.arguments import Arguments, Ragged
+from abreast_engine.batching.gradients import check_results
 from abreast_engine.batching.level import Abandon, Call, Fallback, Level, Rows, Task
 from abreast_engine.batching.mode import LevelMode
 from abreast_engine.batching.op_facts import tensors_in
@@ -25,7 +26,7 @@ from abreast_engine.batching.tensor import (
 from abreast_engine.batching.writes import undo
 from abreast_engine.errors import VmapError
 from abreast_engine.torch_private.dispatch import is_fake, pop_mode, push_mode, read_wrapper_memory
-from abreast_engine.torch_private.nests import TreeSpec, tree_flatten, tree_unflatten
+from abreast_engine.torch_private.nests import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from abreast_engine.torch_private.transforms import transforms_off
 
 _PLAIN = (Tensor, np.ndarray, str, bytes, int, float, type(None))
@@ -95,6 +96,9 @@ class Runner:
                     result, error = self._outcome(level, leaves)
                 if error is not None:
                     _doubt(level, error)
+                if level.history_gap:
+                    written = [self.arguments.wrappers[i] for i in self.arguments.written]
+                    check_results(level, [tree_leaves(result), written])
                 part = _part(level, result, error)
                 self.arguments.leave(level)
                 return part

@@ -136,7 +136,7 @@ def test_autograd_grad_inside(fn):
 
     check(for_the_input, X, fallback="loop" if fn is checkpoints else "error")
     w = W.clone().requires_grad_()
-    check(lambda x: torch.autograd.grad(fn(w, x), w), X, fallback="error" if fn in BATCHED else "loop")
+    check(lambda x: torch.autograd.grad(fn(w, x), w), X, fallback="loop" if fn is checkpoints else "error")
 
 
 def test_argument_that_requires_grad():
