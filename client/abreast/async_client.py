@@ -2,7 +2,8 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+import threading
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
@@ -17,6 +18,26 @@ _threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="abreast-async")
 
 def _off_loop(fn: Callable[..., T], *args: Any, **kwargs: Any) -> "asyncio.Future[T]":
     return asyncio.get_running_loop().run_in_executor(_threads, functools.partial(fn, *args, **kwargs))
+
+
+async def _stoppable(fn: Callable[..., T], *args: Any) -> T:
+    """Cancelling the task ends the thread's retries too."""
+    stop = threading.Event()
+    try:
+        return await _off_loop(fn, *args, stop)
+    finally:
+        stop.set()
+
+
+def _from_loop(inputs: AsyncIterator[T], loop: asyncio.AbstractEventLoop) -> Iterator[T]:
+    """For the job's thread to read."""
+    end: Any = object()
+
+    async def step() -> T:
+        return await anext(inputs, end)
+
+    while (example := asyncio.run_coroutine_threadsafe(step(), loop).result()) is not end:
+        yield example
 
 
 class AsyncJob:
@@ -77,13 +98,16 @@ class AsyncClient:
         self._client = Client(url, api_key=api_key, device=device, tier=tier, retry_seconds=retry_seconds)
 
     async def submit(self, fn: Function, inputs: Any, *, progress: bool | None = None) -> AsyncJob:
+        """`inputs` may also be an async iterable."""
+        if isinstance(inputs, AsyncIterable):
+            inputs = _from_loop(aiter(inputs), asyncio.get_running_loop())
         return AsyncJob(await _off_loop(self._client.submit, fn, inputs, progress=progress))
 
     async def call(self, fn: Function, example: Any) -> Any:
-        return await _off_loop(self._client.call, fn, example)
+        return await _stoppable(self._client._call, fn, example)
 
     async def register(self, fn: Callable[..., Any], example: Any) -> Handle:
-        return await _off_loop(self._client.register, fn, example)
+        return await _stoppable(self._client._register, fn, example)
 
     async def close(self) -> None:
         self._client.close()

@@ -8,6 +8,7 @@ from typing import Any, Self
 from abreast.connection import Connection
 from abreast.jobs.inputs import source_of
 from abreast.jobs.job import Job
+from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
 from abreast.targets.named import ServedFunction
 
@@ -50,23 +51,18 @@ class Client:
         """Starts running `fn` on each example of `inputs`."""
         source = source_of(inputs)
         try:
-            return Job(self._target(fn), source, progress)
+            return Job(self._target(fn), source, ProgressBar(source.total, progress))
         except BaseException:
             source.close()
             raise
 
     def call(self, fn: Function, example: Any) -> Any:
         """Runs one example, and returns its result or raises its error."""
-        (outcome,) = self._target(fn).run([example], threading.Event())
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        return self._call(fn, example, threading.Event())
 
     def register(self, fn: Callable[..., Any], example: Any) -> Handle:
         """Takes a snapshot of `fn` and runs it on `example`, so that later jobs start at once."""
-        handle = Handle(self._target(fn))
-        self.call(handle, example)
-        return handle
+        return self._register(fn, example, threading.Event())
 
     def close(self) -> None:
         """Jobs that have started go on, and the connection closes after the last."""
@@ -77,6 +73,17 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _call(self, fn: Function, example: Any, stop: threading.Event) -> Any:
+        (outcome,) = self._target(fn).run([example], stop)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _register(self, fn: Callable[..., Any], example: Any, stop: threading.Event) -> Handle:
+        handle = Handle(self._target(fn))
+        self._call(handle, example, stop)
+        return handle
 
     def _target(self, fn: Function) -> Target:
         if isinstance(fn, Handle):

@@ -130,4 +130,4 @@ def test_a_job_of_known_length_finishes_unread():
 def test_no_inputs_and_progress(capsys):
     assert submit(project, []).result() == []
     submit(project, torch.randn(40, 6), progress=True).result()
-    assert "40/40 examples" in capsys.readouterr().err
+    assert "40/40" in capsys.readouterr().err

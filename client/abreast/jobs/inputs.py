@@ -2,12 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
 
-from abreast.wire import parts as wire
 from abreast.wire.arrays import is_array, is_tensor
 
 CHUNK_BYTES = 8 << 20
@@ -16,7 +15,7 @@ CHUNK_BYTES = 8 << 20
 class Source(Protocol):
     total: int | None
 
-    def take(self, most: int) -> Sequence[Any]:
+    def take(self, most: int) -> Sized:
         """The next examples: at least one, or none at the end."""
 
     def close(self) -> None: ...
@@ -46,10 +45,6 @@ def source_of(inputs: Any) -> Source:
             f"inputs is a {type(inputs).__name__}, not an iterable: for one example, pass [inputs]"
         )
     return _Stream(iter(inputs))
-
-
-def pack_examples(examples: Sequence[Any]) -> list[wire.Part]:
-    return [wire.pack_stacked(examples, len(examples))] if is_array(examples) else wire.pack(examples)
 
 
 class _Slices:

@@ -16,9 +16,8 @@ from abreast.targets import Target
 class Job:
     """Results on their way. Iterating hands each over once and forgets it; `result` keeps them all."""
 
-    def __init__(self, target: Target, source: Source, progress: bool | None) -> None:
-        self._bar = ProgressBar(source.total, progress)
-        self._pipeline = Pipeline(target, source, self._bar.advance)
+    def __init__(self, target: Target, source: Source, bar: ProgressBar) -> None:
+        self._pipeline = Pipeline(target, source, bar)
         self._reading = threading.RLock()
         self._kept: list[Any] = []
         self._kept_all = False
@@ -62,7 +61,6 @@ class Job:
 
     def cancel(self) -> bool:
         """Stops the job. False if it had finished already."""
-        self._bar.close()
         return self._pipeline.cancel()
 
     def cancelled(self) -> bool:
@@ -93,7 +91,6 @@ class Job:
     def _fetch(self, in_order: bool, deadline: float | None) -> tuple[int, list[Any]] | None:
         chunk = self._pipeline.next_chunk(self._fetched if in_order else None, deadline)
         if chunk is None:
-            self._bar.close()
             return None
         for index, outcome in enumerate(chunk[1], chunk[0]):
             if isinstance(outcome, Exception):

@@ -4,12 +4,12 @@ import atexit
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
 from abreast.budget import Budget
 from abreast.jobs.inputs import Source
+from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
 
 FIRST_CHUNK = 32
@@ -20,8 +20,8 @@ _live: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
 
 class Pipeline:
-    def __init__(self, target: Target, source: Source, advance: Callable[[int], None]) -> None:
-        self._source, self._advance = source, advance
+    def __init__(self, target: Target, source: Source, bar: ProgressBar) -> None:
+        self._source, self._bar = source, bar
         # Inputs of known length run to their end unread, as futures do, unless their reader streams them.
         self.bounded = source.total is None
         self._budget = Budget(FIRST_CHUNK, LARGEST_CHUNK)
@@ -67,6 +67,7 @@ class Pipeline:
             if self._running:
                 self._stop.set()
                 self._finished.clear()
+                self._bar.close()
                 self._changed.notify_all()
         self._source.close()
         return self.cancelled()
@@ -86,6 +87,8 @@ class Pipeline:
         self._source.close()
         with self._changed:
             self._running -= 1
+            if not self._running:
+                self._bar.close()
             self._changed.notify_all()
 
     def _has_room(self) -> bool:
@@ -105,7 +108,7 @@ class Pipeline:
         with self._changed:
             self._budget.record(len(examples), time.monotonic() - began)
             self._finished[start] = outcomes
-            self._advance(len(outcomes))
+            self._bar.advance(len(outcomes))
             self._changed.notify_all()
         return True
 

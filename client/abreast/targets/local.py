@@ -14,4 +14,4 @@ class LocalPlan:
         self._plan = Plan(fn, device=device, tier=tier, follow_weights=False)
 
     def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
-        return self._plan.map(list(examples), return_exceptions=True)
+        return self._plan.map(examples, return_exceptions=True)

@@ -1,24 +1,45 @@
 """A callable, captured here and run on a server as programs: one for each path that examples take."""
 
+import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from abreast.connection import Connection
-from abreast.errors import ServerError, exception_for
-from abreast.jobs.inputs import pack_examples
-from abreast.wire import parts as wire
-from abreast.wire.arrays import Array, as_tensors, is_array, is_tensor
-from abreast.wire.nests import Node
-from abreast.wire.parts import Failure, Part, Rows
-from abreast_engine.errors import CaptureError
-from abreast_engine.programs.capture import Path
-from abreast_engine.programs.nests import arguments_of
-from abreast_engine.programs.paths import Paths, split
-from abreast_engine.torch_private.nests import tree_flatten, tree_unflatten
+import numpy as np
 
-_UPLOAD_ROUNDS = 8
+from abreast.connection import Connection
+from abreast.errors import exception_for
+from abreast.targets.uploading import Delivery
+from abreast.wire import parts as wire
+from abreast.wire.arrays import Array, is_array
+from abreast.wire.parts import Part, Rows
+from abreast_engine.errors import CaptureError
+from abreast_engine.planning import direct, stacking
+from abreast_engine.planning.blocks import Block
+from abreast_engine.planning.eager import Results
+from abreast_engine.programs.capture import Path
+from abreast_engine.programs.nests import Outline
+from abreast_engine.programs.paths import Paths
+
+
+@dataclass
+class _Waiting:
+    """Alike examples that have no outcome yet, and the digests of the programs whose guards they failed."""
+
+    outline: Outline
+    block: Block
+    missed: frozenset[str] = frozenset()
+
+
+@dataclass
+class _Chunk:
+    examples: stacking.Listed | stacking.Stacked
+    results: list[Results] = field(default_factory=list)
+    writes: list[tuple[list[int], Block]] = field(default_factory=list)
+    outcomes: dict[int, Any] = field(default_factory=dict)
+    direct: list[int] = field(default_factory=list)  # rows to call the function on, here
 
 
 class RemoteProgram:
@@ -27,100 +48,90 @@ class RemoteProgram:
     def __init__(self, connection: Connection, fn: Callable[..., Any]) -> None:
         self._connection = connection
         self._paths = Paths(fn)
-        self._uploading = threading.Lock()
-        self._uploads = 0
+        self._deliveries: dict[Path, Delivery] = {}
+        self._uploading = threading.Lock()  # one for all paths, which share their weights
 
-    def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
-        outcomes: list[Any] = [None] * len(examples)
-        missed: defaultdict[int, list[Path]] = defaultdict(list)
-        requests = self._route_together(examples) or self._route_each(examples, missed, outcomes)
-        while requests:
-            again = []
-            for path, indices, parts in requests:
-                replies = wire.unpack(self._send(path, parts, stop), as_tensors)
-                for index, reply in zip(indices, replies, strict=True):
-                    if type(reply) is not Failure:
-                        inputs = split(examples[index]).tensors if path.written else ()
-                        outcomes[index] = path.result(reply, inputs)
-                    elif reply.code == "guard_miss":
-                        missed[index].append(path)
-                        again.append(index)
-                    elif reply.code == "function_error":  # only the function itself knows its own error
-                        outcomes[index] = self._call_directly(examples[index])
-                    else:
-                        outcomes[index] = exception_for(reply)
-            requests = self._route_each(examples, missed, outcomes, again)
-        return outcomes
+    def run(self, examples: Any, stop: threading.Event) -> list[Any]:
+        is_stacked = is_array(examples) and (examples.ndim > 1 or not isinstance(examples, np.ndarray))
+        batch = stacking.Stacked((examples,)) if is_stacked else stacking.Listed(examples)
+        chunk = _Chunk(batch, outcomes={row: _unsendable() for row in batch.unstackable})
+        waiting = [_Waiting(outline, block) for outline, blocks in batch.blocks.items() for block in blocks]
+        while waiting:
+            by_path: dict[Path, list[_Waiting]] = defaultdict(list)
+            for each in waiting:
+                if path := self._choose_path(each, chunk):
+                    by_path[path].append(each)
+            waiting = [left for path, sent in by_path.items() for left in self._try(path, sent, chunk, stop)]
+        if chunk.writes and not direct.land_writes(chunk.writes, batch.size, batch.leaves):
+            chunk = _Chunk(batch, direct=list(range(batch.size)))
+        for row in sorted(chunk.direct):
+            outcome = direct.call_directly(self._paths.snapshot.fn, batch.arguments(row), None, True)
+            chunk.outcomes[row] = outcome.error if type(outcome) is direct.Failure else outcome
+        return stacking.listed(chunk.results, chunk.outcomes, batch.size)
 
-    def _route_together(self, examples: Sequence[Any]) -> list[tuple[Path, Sequence[int], list[Part]]]:
-        """Alike examples of arrays alone follow the first one; the guards catch any that differ."""
-        first = examples[0]
-        arguments = arguments_of(first)
-        if not all(map(is_array, arguments)):
-            return []
-        rows, *others = pack_examples(examples)
-        if others or not isinstance(rows, Rows):
-            return []
-        routed = self._route(first, [])
-        if isinstance(routed, Exception):
-            return []
-        inputs = Rows(rows.count, Node("tuple", [None] * len(arguments)), rows.columns)
-        return [(routed[0], range(rows.count), [inputs])]
-
-    def _route_each(
-        self,
-        examples: Sequence[Any],
-        missed: dict[int, list[Path]],
-        outcomes: list[Any],
-        indices: Sequence[int] | None = None,
-    ) -> list[tuple[Path, Sequence[int], list[Part]]]:
-        inputs: defaultdict[Path, dict[int, Any]] = defaultdict(dict)
-        for index in range(len(examples)) if indices is None else indices:
-            routed = self._route(examples[index], missed.get(index, []))
-            if isinstance(routed, Exception):
-                outcomes[index] = routed
-            elif any(routed[0].program.digest == path.program.digest for path in missed.get(index, [])):
-                # A near-tie that rounds one way here and the other way there.
-                outcomes[index] = self._call_directly(examples[index])
-            else:
-                inputs[routed[0]][index] = tuple(routed[1])
-        return [(path, list(each), wire.pack(each.values())) for path, each in inputs.items()]
-
-    def _route(self, example: Any, missed: list[Path]) -> tuple[Path, Sequence[Any]] | Exception:
-        try:
-            return self._paths.route(example, missed=tuple(missed))
-        except CaptureError:
-            raise
-        except Exception as error:
-            return error
-
-    def _call_directly(self, example: Any) -> Any:
-        try:
-            leaves, structure = tree_flatten(self._paths.call(example))
-        except Exception as error:
-            return error
-        return tree_unflatten(
-            [leaf.detach().clone() if is_tensor(leaf) else leaf for leaf in leaves], structure
-        )
-
-    def _send(self, path: Path, parts: list[Part], stop: threading.Event) -> list[Part]:
-        rounds = 0
-        while True:
-            uploads = self._uploads
+    def _choose_path(self, waiting: _Waiting, chunk: _Chunk) -> Path | None:
+        """The block follows its first example; the guards will catch those that differ."""
+        while len(waiting.block):
+            row = int(waiting.block.rows[0])
+            known = self._paths.known.get(waiting.outline, ())
+            missed = [path for path in known if path.program.digest in waiting.missed]
             try:
-                return self._connection.run(f"/v1/programs/{path.program.digest}", parts, stop)
-            except ServerError as error:
-                if error.code != "missing":
-                    raise
-                with self._uploading:
-                    if uploads != self._uploads:
-                        continue  # another chunk has met the same miss
-                    if (rounds := rounds + 1) > _UPLOAD_ROUNDS:
-                        error.add_note("The server loses them between uploads: is its --cache-bytes too low?")
-                        raise
-                    for digest in error.missing:
-                        self._connection.upload(digest, _blob(path, digest), stop)
-                    self._uploads += 1
+                path, _ = self._paths.route(chunk.examples.arguments(row), missed)
+            except CaptureError:
+                raise
+            except Exception as error:
+                chunk.outcomes[row] = error
+            else:
+                if path.program.digest not in waiting.missed:
+                    return path
+                chunk.direct.append(row)  # a near-tie that rounds one way here and the other way there
+            waiting.block = waiting.block[1:]
+        return None
+
+    def _try(
+        self, path: Path, sent: list[_Waiting], chunk: _Chunk, stop: threading.Event
+    ) -> Iterator[_Waiting]:
+        """Records the outcomes, and gives the examples that take another path."""
+        digest = path.program.digest
+        delivery = Delivery(self._connection, digest, functools.partial(_blob, path), self._uploading)
+        parts: list[Part] = [wire.pack_stacked(tuple(each.block.tensors), len(each.block)) for each in sent]
+        replies = self._deliveries.setdefault(path, delivery).run(parts, stop)
+        for each, piece in zip(sent, wire.cut(replies, [len(each.block) for each in sent]), strict=True):
+            if missed := _record(path, each.block, piece, chunk):
+                yield _Waiting(each.outline, each.block[np.array(missed)], each.missed | {digest})
+
+
+def _record(path: Path, block: Block, replies: Sequence[Part], chunk: _Chunk) -> list[int]:
+    """Returns the places in the block of the examples that failed a guard."""
+    missed, place = [], 0
+    succeeded = np.ones(len(block), bool)
+    for reply in replies:
+        if not isinstance(reply, Rows):
+            succeeded[place] = False
+            if reply.code == "guard_miss":
+                missed.append(place)
+            elif reply.code == "function_error":  # only the function itself knows its own error
+                chunk.direct.append(int(block.rows[place]))
+            else:
+                chunk.outcomes[int(block.rows[place])] = exception_for(reply)
+        place += reply.count
+    rows = block.rows[succeeded]
+    for run in wire.merge(reply for reply in replies if isinstance(reply, Rows)):
+        assert isinstance(run, Rows)
+        own, rows = rows[: run.count], rows[run.count :]
+        outputs = [column.tensor() for column in run.columns if isinstance(column, Array)]
+        leaves = [output.to(device) for output, device in zip(outputs, path.devices, strict=False)]
+        chunk.results.append(Results(path.outline, Block(own, leaves)))
+        if path.written:
+            chunk.writes.append((path.written, Block(own, outputs[len(leaves) :])))
+    return missed
+
+
+def _unsendable() -> TypeError:
+    return TypeError(
+        "this example cannot be sent: use dense tensors, arrays, numbers, text, bytes and None, "
+        "in tuples, lists and dicts"
+    )
 
 
 def _blob(path: Path, digest: str) -> bytes | memoryview:

@@ -1,14 +1,17 @@
 """Takes a nest of tuples, lists and dicts apart into its layout and its leaves, and puts it back."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from abreast.wire.arrays import is_array
+from abreast.wire.arrays import Array, is_array
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+_DEEPEST_LIST = 64
 
 
 class Node(msgspec.Struct, omit_defaults=True):
@@ -28,7 +31,7 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
     """Appends the leaves: arrays, and plain values. A list of plain values is one leaf."""
     if is_array(value):
         leaves.append(value)
-    elif _is_plain(value):
+    elif type(value) in _PLAIN or (type(value) is list and _are_plain(value)):
         msgspec.msgpack.encode(value)  # a huge int or broken text fails here, alone
         leaves.append(value)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "USO":
@@ -38,6 +41,8 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
         return Node("tuple" if isinstance(value, tuple) else "list", children)
     elif isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
         return Node("dict", [flatten(child, leaves) for child in value.values()], list(value))
+    elif hasattr(value, "model_dump"):  # a pydantic model
+        return flatten(value.model_dump(mode="json", by_alias=True), leaves)
     else:
         raise TypeError(
             f"this {type(value).__name__} cannot be sent: use tensors, arrays, numbers, text, bytes and "
@@ -46,18 +51,52 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
     return None
 
 
+def flatten_together(values: Sequence[Any], columns: list[Array | list[Any]]) -> Layout:
+    """`flatten` for many values, with no Python call for each. Raises unless they are plainly alike."""
+    if _are_plain(values):
+        columns.append(list(values))
+        msgspec.msgpack.encode(columns[-1])
+        return None
+    (kind,) = set(map(type, values))
+    if kind in (tuple, list):
+        children = [flatten_together(column, columns) for column in zip(*values, strict=True)]
+        return Node("tuple" if kind is tuple else "list", children)
+    if kind is dict and {str} >= set(map(type, values[0])):
+        (keys,) = set(map(tuple, values))
+        by_key = zip(*map(dict.values, values), strict=True)
+        return Node("dict", [flatten_together(column, columns) for column in by_key], list(keys))
+    if not is_array(values[0]) or len(set(map(operator.attrgetter("dtype"), values))) > 1:
+        raise TypeError("the values are not arrays of one dtype")
+    columns.append(Array.stack(values))
+    return None
+
+
 def unflatten(layout: Layout, leaves: Iterator[Any]) -> Any:
+    return unflatten_together(layout, ([leaf] for leaf in leaves), 1)[0]
+
+
+def unflatten_together(layout: Layout, columns: Iterator[Sequence[Any]], count: int) -> Sequence[Any]:
     if layout is None:
-        return next(leaves)
-    children = [unflatten(child, leaves) for child in layout.children]
+        return next(columns)
+    children = [unflatten_together(child, columns, count) for child in layout.children]
+    rows = zip(*children, strict=True) if children else itertools.repeat((), count)
     if layout.kind == "dict":
-        return dict(zip(layout.keys, children, strict=True))
-    return tuple(children) if layout.kind == "tuple" else children
+        return [dict(zip(layout.keys, row, strict=True)) for row in rows]
+    return list(rows if layout.kind == "tuple" else map(list, rows))
 
 
 def leaf_count(layout: Layout) -> int:
     return 1 if layout is None else sum(map(leaf_count, layout.children))
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in _PLAIN or (type(value) is list and all(map(_is_plain, value)))
+def _are_plain(values: Sequence[Any]) -> bool:
+    """Whether each is a plain value, or lists of them. One level at a time, since that runs in C."""
+    for _ in range(_DEEPEST_LIST):
+        kinds = set(map(type, values))
+        if (others := kinds - _PLAIN) != {list}:
+            return not others
+        lists = values if len(kinds) == 1 else [value for value in values if type(value) is list]
+        if set(map(type, itertools.chain.from_iterable(lists))) <= _PLAIN:
+            return True
+        values = list(itertools.chain.from_iterable({id(each): each for each in lists}.values()))
+    return False

@@ -4,6 +4,7 @@ Requests, replies and a worker's batch all have this form, so that many examples
 cross every layer with no work per example.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, ClassVar
@@ -11,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 
 from abreast.wire.arrays import Array, is_array, is_tensor
-from abreast.wire.nests import Layout, flatten, leaf_count, unflatten
+from abreast.wire.nests import Layout, flatten, flatten_together, leaf_count, unflatten_together
 
 Column = Array | list[Any]
 
@@ -28,11 +29,8 @@ class Rows(msgspec.Struct, tag="rows", tag_field="part"):
         return Rows(count, self.layout, [column[rows] for column in self.columns])
 
     def values(self, split: Callable[[Array], Sequence[Any]]) -> Sequence[Any]:
-        columns = [split(column) if isinstance(column, Array) else column for column in self.columns]
-        if self.layout is None:
-            return columns[0]
-        rows = zip(*columns, strict=True) if columns else itertools.repeat((), self.count)
-        return [unflatten(self.layout, iter(leaves)) for leaves in rows]
+        columns = (split(column) if isinstance(column, Array) else column for column in self.columns)
+        return unflatten_together(self.layout, columns, self.count)
 
 
 class Failure(msgspec.Struct, tag="failure", tag_field="part"):
@@ -70,8 +68,33 @@ def total(parts: Iterable[Part]) -> int:
 
 def pack(values: Iterable[Any]) -> list[Part]:
     """A value that cannot travel becomes a Failure; one that is a Failure stays one."""
+    values = list(values)
+    return _pack_alike(values) or _pack_runs(map(_take_apart, values))
+
+
+def pack_sorted(values: Sequence[Any]) -> tuple[list[Part], list[int] | None]:
+    """As `pack`, in fewer parts: alike values are brought together. Gives their order, if it is new."""
+    if parts := _pack_alike(values):
+        return parts, None
+    taken = list(map(_take_apart, values))
+    groups: dict[Any, list[int]] = {}
+    for index, (likeness, _) in enumerate(taken):
+        key = None if type(likeness) is Failure else (encode(likeness[0]), *likeness[1])
+        groups.setdefault(key, []).append(index)
+    order = list(itertools.chain.from_iterable(groups.values()))
+    return _pack_runs(map(taken.__getitem__, order)), order
+
+
+def _pack_alike(values: Sequence[Any]) -> list[Part]:
+    columns: list[Column] = []
+    with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+        return [Rows(len(values), flatten_together(values, columns), columns)] if values else []
+    return []
+
+
+def _pack_runs(taken_apart: Iterable[tuple[Any, list[Any]]]) -> list[Part]:
     parts: list[Part] = []
-    for likeness, run in itertools.groupby(map(_take_apart, values), key=lambda taken: taken[0]):
+    for likeness, run in itertools.groupby(taken_apart, key=lambda taken: taken[0]):
         rows = [leaves for _, leaves in run]
         if isinstance(likeness, Failure):
             parts += [likeness] * len(rows)
