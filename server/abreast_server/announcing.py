@@ -2,8 +2,6 @@
 
 import shlex
 
-import msgspec
-
 from abreast_server.workers.messages import FunctionInfo
 
 _LONGEST_BODY = 1000
@@ -15,7 +13,7 @@ def announce(functions: dict[str, FunctionInfo], url: str, keyed: bool) -> None:
         address = f"{url}/v1/functions/{name}"
         post = f"{curl} {shlex.quote(address)}"
         as_json = f"{post} -H 'Content-Type: application/json'"
-        body = msgspec.json.encode(info.example).decode()
+        body = info.example.decode()
         if len(body) <= _LONGEST_BODY and body.isprintable():
             lines = [f"{as_json} -d {shlex.quote(body)}"]
         else:

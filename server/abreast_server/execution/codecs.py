@@ -1,21 +1,16 @@
 """Request bodies to examples, and outcomes to replies. A codec is made for one batch, and sees it whole."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import msgspec
-
 from abreast.wire import parts as wire
-from abreast.wire.arrays import Array, is_array
 from abreast.wire.nests import Node
 from abreast.wire.parts import Failure, Part, Rows
+from abreast_server import json_text
 from abreast_server.execution.schema import Schema
+from abreast_server.execution.v2_codec import V2Codec
 from abreast_server.replies import Reply, error_reply
-
-_decode_json = msgspec.json.Decoder().decode
-_encode_json = msgspec.json.Encoder().encode
 
 
 @dataclass(frozen=True)
@@ -51,24 +46,24 @@ class JsonCodec:
         )
 
     def encode(self, outcomes: list[Part]) -> list[Reply]:
-        return list(map(_json_reply, wire.unpack(outcomes, _as_lists)))
+        return list(map(_json_reply, wire.unpack(outcomes, json_text.as_lists)))
 
     def _read(self, body: bytes) -> Any:
-        try:
-            request = _decode_json(body)
-        except (ValueError, RecursionError) as error:
-            hint = (
-                '; write NaN and Infinity in quotes, as "NaN"'
-                if b"NaN" in body or b"Infinity" in body
-                else ""
-            )
-            return Failure("bad_request", f"the body is not JSON: {error}{hint}")
+        request = json_text.parse(body, "the body")
+        if type(request) is Failure:
+            return request
+        if self._schema.takes_a_model and not self._wraps_a_model(request):
+            return {self._schema.names[0]: request}  # the model itself, as FastAPI takes it
         if type(request) is not dict or request.keys() != self._keys:
             found = f"the keys {list(request)!r:.200}" if type(request) is dict else "no keys"
             return Failure(
                 "bad_input", f"the body must be an object with the keys {self._schema.names}; it has {found}"
             )
         return request
+
+    def _wraps_a_model(self, request: Any) -> bool:
+        keyed = type(request) is dict and request.keys() == self._keys
+        return keyed and type(request[self._schema.names[0]]) in (dict, list)
 
 
 class UntypedCodec(JsonCodec):
@@ -113,37 +108,20 @@ class BinaryCodec:
         return parts
 
 
+def _v2_codec(schema: Schema | None, limits: Limits) -> Codec:
+    assert schema, "only served functions answer the Open Inference Protocol"
+    return V2Codec(schema, limits.request_examples)
+
+
 CODECS: dict[str, Callable[[Schema | None, Limits], Codec]] = {
     "json": JsonCodec,
     "untyped": UntypedCodec,
     "binary": BinaryCodec,
+    "v2": _v2_codec,
 }
-
-
-def jsonable(value: Any) -> Any:
-    """Arrays become lists, a complex number a pair, and what JSON cannot write a string."""
-    if is_array(value):
-        value = value.tolist()
-    if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-    if isinstance(value, complex):
-        value = [value.real, value.imag]
-    if isinstance(value, Mapping):
-        return {key: jsonable(child) for key, child in value.items()}
-    return list(map(jsonable, value)) if isinstance(value, list | tuple) else value
-
-
-def _as_lists(column: Array) -> list[Any]:
-    array = column.numpy()
-    rows: list[Any] = jsonable(array) if array.dtype.kind == "c" else array.tolist()
-    return rows
 
 
 def _json_reply(outcome: Any) -> Reply:
     if type(outcome) is Failure:
-        details = {"type": outcome.type} if outcome.code == "function_error" else {}
-        return error_reply(outcome.code, outcome.message, **details)
-    body = _encode_json({"result": outcome})
-    if b"null" in body:  # which is also how the encoder writes NaN and infinity
-        body = _encode_json({"result": jsonable(outcome)})
-    return Reply(body)
+        return error_reply(outcome.code, outcome.message, **json_text.error_details(outcome))
+    return Reply(json_text.encode({"result": outcome}))

@@ -10,7 +10,7 @@ import torch
 
 from abreast.wire.parts import Failure
 from abreast_engine.errors import GuardMiss
-from abreast_server.execution.schema import BadInput
+from abreast_server.execution.fields import BadInput
 
 _Stack = tuple[tuple[str, int, str, None], ...]
 

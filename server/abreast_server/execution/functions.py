@@ -11,45 +11,49 @@ from abreast.wire import parts as wire
 from abreast.wire.nests import unflatten
 from abreast.wire.parts import Part, Rows
 from abreast_engine.planning.plan import Plan
-from abreast_engine.programs.nests import arguments_of
-from abreast_server.execution.codecs import jsonable
-from abreast_server.execution.schema import Schema, Stacked, field_for
+from abreast_server import json_text
+from abreast_server.execution.fields import Stacked, field_for
+from abreast_server.execution.schema import Schema, json_schema_of
 from abreast_server.execution.stacking import map_good, run_parts
+from abreast_server.execution.v2_codec import V2Codec
 from abreast_server.service import Declaration
 from abreast_server.workers.messages import FunctionInfo
-
-_LONGEST_EXAMPLE = 16 << 10
 
 
 class ServedFunction:
     def __init__(self, name: str, declared: Declaration, device: str) -> None:
-        self._declared = declared
+        self._name, self._declared = name, declared
         self.schema = Schema(declared.preprocess or declared.fn, declared.example)
         self._plan = Plan(declared.fn, device=device, tier=declared.tier, follow_weights=False)
         self._weights = self._plan.weights_digest()
-        (self._result,) = self._run_conformed([copy.deepcopy(arguments_of(declared.example))])
+        (self._result,) = self._run_conformed([copy.deepcopy(self.schema.example)])
         if isinstance(self._result, Exception):
             raise RuntimeError(f"{name!r} fails on its own example") from self._result
-        self._result_field = field_for(self._result)
+        self.schema.result = field_for(self._result)
         # Stacking would turn Python numbers and NumPy arrays into tensors, which the function could see.
         direct = not (declared.preprocess or declared.postprocess)
-        self._stackable = direct and self.schema.parameters.stackable and self._result_field.stackable
+        self._stackable = direct and self.schema.parameters.stackable and self.schema.result.stackable
 
     @property
     def tier(self) -> str:
         return self._plan.tier
 
+    def explain(self) -> str:
+        """Under the name that callers know, which need not be the function's own."""
+        return f"{self._name}:{self._plan.explain().partition(':')[2]}"
+
     def describe(self) -> FunctionInfo:
-        fn, example = self._declared.fn, arguments_of(self._declared.example)
-        short = len(wire.encode(wire.pack([example]))) <= _LONGEST_EXAMPLE
+        fn, schema = self._declared.fn, self.schema
+        (example,) = wire.unpack(wire.pack([schema.example]), json_text.as_lists)
         return FunctionInfo(
             description=(inspect.getdoc(fn) or "") if inspect.isfunction(fn) else "",
-            request_schema=self.schema.parameters.json_schema(),
-            result_schema=self._result_field.json_schema(),
-            example=jsonable(dict(zip(self.schema.names, example, strict=True))) if short else None,
-            takes_bytes=self.schema.takes_bytes,
+            request_schema=json_schema_of(schema.parameters),
+            result_schema=json_schema_of(schema.result),
+            example=json_text.encode(dict(zip(schema.names, example, strict=True))),
+            tensors=V2Codec(schema, 1).metadata(),
+            takes_bytes=schema.takes_bytes,
             tier=self.tier,
-            explanation=self._plan.explain(),
+            explanation=self.explain(),
             weights=self._weights,
         )
 

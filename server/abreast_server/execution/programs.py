@@ -19,7 +19,7 @@ from abreast_engine.planning.blocks import Block
 from abreast_engine.planning.runner import Runner
 from abreast_engine.programs.admission import MAX_BYTES, load_program
 from abreast_server.execution.failures import failure_of, public_text
-from abreast_server.execution.schema import BadInput
+from abreast_server.execution.fields import BadInput
 from abreast_server.replies import Refusal
 
 _PROGRAMS_KEPT = 256

@@ -1,21 +1,25 @@
 """The routes that FastAPI answers: listing, probes, metrics and docs."""
 
+import contextlib
 from importlib.metadata import version
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import RedirectResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from abreast_server.front import Front
+from abreast_server.http import v2_routes
 from abreast_server.http.access import Access
-from abreast_server.http.openapi import with_example_routes
-from abreast_server.replies import Reply, error_reply
+from abreast_server.http.openapi import shown_example, with_example_routes
+from abreast_server.replies import Refusal, Reply, error_reply
+from abreast_server.workers.pool import StartError
 
-PUBLIC_PATHS = frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"})
+PUBLIC_PATHS = (
+    frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"}) | v2_routes.PUBLIC_PATHS
+)
 _CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
@@ -25,6 +29,8 @@ def build_api(front: Front, access: Access) -> FastAPI:
     @api.get("/v1/functions")
     async def list_functions() -> Response:
         """Each served function, with its tier, its schemas and an example request."""
+        with contextlib.suppress(StartError):
+            await front.started()
         functions = [
             {
                 "name": name,
@@ -32,11 +38,19 @@ def build_api(front: Front, access: Access) -> FastAPI:
                 "tier": info.tier,
                 "request_schema": info.request_schema,
                 "result_schema": info.result_schema,
-                "example": info.example,
+                "example": shown_example(info),
+                "weights": info.weights,
             }
             for name, info in front.functions.items()
         ]
         return _json({"functions": functions})
+
+    @api.get("/v1/functions/{name}/example")
+    async def example(name: str) -> Response:
+        """A request body that the function accepts."""
+        if name not in front.functions:
+            raise Refusal("not_found", f"no function is named {name[:100]!r}")
+        return _response(Reply(front.functions[name].example))
 
     @api.get("/health/live")
     async def live() -> Response:
@@ -68,14 +82,17 @@ def build_api(front: Front, access: Access) -> FastAPI:
     async def docs() -> Response:
         return get_swagger_ui_html(openapi_url="openapi.json", title="Abreast")
 
-    @api.get("/", include_in_schema=False)
-    async def home() -> Response:
-        return RedirectResponse("docs")
+    @api.exception_handler(Refusal)
+    async def refuse(request: Request, refusal: Refusal) -> Response:
+        if request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith("/v2"):
+            return v2_routes.error_response(refusal.reply())
+        return _response(refusal.reply())
 
     @api.exception_handler(HTTPException)
-    async def refuse(request: Request, error: HTTPException) -> Response:
-        return _response(error_reply(_CODES.get(error.status_code, "bad_request"), error.detail))
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        return await refuse(request, Refusal(_CODES.get(error.status_code, "bad_request"), error.detail))
 
+    api.include_router(v2_routes.build_router(front))
     return api
 
 

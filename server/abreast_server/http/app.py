@@ -5,6 +5,7 @@ from starlette.types import Receive, Scope, Send
 
 from abreast.wire import MEDIA_TYPE
 from abreast_server.front import Front
+from abreast_server.http import carrying
 from abreast_server.http.access import Access
 from abreast_server.http.api import PUBLIC_PATHS, build_api
 from abreast_server.http.bodies import Headers, pieces_of
@@ -56,6 +57,8 @@ class HttpApp:
     async def _answer(self, method: str, path: str, headers: Headers, receive: Receive) -> Reply | None:
         if route := route_for(path, headers):
             _require(method, "POST")
+            if route.program and carrying.HEADER in headers:
+                headers, receive = await carrying.unload(headers, receive, self._upload)
             body = await self._calls.read(headers, receive)
             return await self._calls.run(route.target, route.codec, body, headers, receive, route.program)
         if path.startswith("/v1/blobs/"):

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from abreast_server.http import carrying
 from abreast_server.http.app import HttpApp
 from abreast_server.http.calls import route_for, timeout_of
 from abreast_server.replies import Refusal
@@ -12,7 +13,7 @@ _HEADS_KEPT = 4096
 
 # Stricter than HTTP. Whatever does not match is left to a full parser.
 _HEAD = re.compile(rb"POST (/[\w./-]+) HTTP/1\.1((?:\r\n[\w-]+:[ -~]*)+)")
-_SPECIAL = frozenset({b"transfer-encoding", b"content-encoding", b"expect", b"upgrade"})
+_SPECIAL = frozenset({b"transfer-encoding", b"content-encoding", b"expect", b"upgrade", carrying.HEADER})
 
 
 class Head(NamedTuple):

@@ -2,16 +2,22 @@
 
 from typing import Any
 
+import msgspec
+
 from abreast.wire import MEDIA_TYPE
 from abreast_server.replies import STATUS
 from abreast_server.workers.messages import FunctionInfo
 
+_LONGEST_EXAMPLE = 1 << 20
 _BYTES = {"schema": {"type": "string", "format": "binary"}}
 _TIMEOUT = {"name": "Abreast-Timeout", "in": "header", "description": "Seconds", "schema": {"type": "number"}}
 
 
 def with_example_routes(document: dict[str, Any], functions: dict[str, FunctionInfo], keyed: bool) -> Any:
-    paths = {f"/v1/functions/{name}": {"post": _function(name, info)} for name, info in functions.items()}
+    schemas = dict(document.get("components", {}).get("schemas", {}))
+    paths = {
+        f"/v1/functions/{name}": {"post": _function(name, info, schemas)} for name, info in functions.items()
+    }
     any_json = {"application/json": {"schema": {"type": "object"}}}
     rows = {MEDIA_TYPE: _BYTES}
     for method, path, summary, request, reply in [
@@ -29,20 +35,37 @@ def with_example_routes(document: dict[str, Any], functions: dict[str, FunctionI
         name = path.rpartition("/")[2].strip("{}")
         in_path = {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
         paths[path] = {method: {**_operation(summary, request, reply), "parameters": [in_path]}}
-    security = {
-        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-        "security": [{"key": []}],
-    }
-    return {**document, "paths": paths | document["paths"], **(security if keyed else {})}
+    document = {**document, "paths": paths | document["paths"], "components": {"schemas": schemas}}
+    if keyed:
+        document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    return document
 
 
-def _function(name: str, info: FunctionInfo) -> dict[str, Any]:
-    example = {} if info.example is None else {"example": info.example}
-    request: dict[str, Any] = {"application/json": {"schema": info.request_schema, **example}}
+def shown_example(info: FunctionInfo) -> msgspec.Raw | None:
+    """None if it is too long for a page."""
+    return msgspec.Raw(info.example) if len(info.example) <= _LONGEST_EXAMPLE else None
+
+
+def _function(name: str, info: FunctionInfo, schemas: dict[str, Any]) -> dict[str, Any]:
+    example: dict[str, Any] = {"example": shown_example(info)}
+    if example["example"] is None:
+        example = {"examples": {name: {"externalValue": f"v1/functions/{name}/example"}}}
+    schema = _placed(info.request_schema, f"{name}.request", schemas)
+    request: dict[str, Any] = {"application/json": {"schema": schema, **example}}
     if info.takes_bytes:
         request = {"application/octet-stream": _BYTES, **request}
-    reply = {"application/json": {"schema": _object(result=info.result_schema)}}
+    result = _placed(info.result_schema, f"{name}.result", schemas)
+    reply = {"application/json": {"schema": _object(result=result)}}
     return {**_operation(name, request, reply), "description": info.description, "parameters": [_TIMEOUT]}
+
+
+def _placed(schema: dict[str, Any], prefix: str, schemas: dict[str, Any]) -> dict[str, Any]:
+    """Moves the schema's definitions among the document's, since references count from its root."""
+    text = msgspec.json.encode(schema).replace(b'"#/$defs/', f'"#/components/schemas/{prefix}.'.encode())
+    moved: dict[str, Any] = msgspec.json.decode(text)
+    schemas |= {f"{prefix}.{name}": each for name, each in moved.pop("$defs", {}).items()}
+    return moved
 
 
 def _operation(summary: str, request: dict[str, Any], reply: dict[str, Any]) -> dict[str, Any]:
