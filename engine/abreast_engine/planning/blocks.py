@@ -1,5 +1,6 @@
 """Examples of equal shapes, stacked, with their places in the caller's list."""
 
+import operator
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from abreast_engine.programs.capture import device_of
 
 Rows = NDArray[np.intp]
 ARRAYS = (Tensor, np.ndarray)
+_FORM = operator.attrgetter("shape", "dtype", "device")
 
 
 @dataclass(eq=False, slots=True)
@@ -58,12 +60,16 @@ def block_of(part: Part, rows: Rows, first: int = 0) -> Block:
 
 def form_of(leaves: Sequence[Any]) -> Hashable:
     """Equal for examples whose leaves can be stacked."""
-    return tuple([(x.shape, x.dtype, x.device) if isinstance(x, ARRAYS) else None for x in leaves])
+    return tuple([_FORM(leaf) if isinstance(leaf, ARRAYS) else None for leaf in leaves])
 
 
-def stack(rows: Sequence[int], examples: Sequence[Sequence[Any]]) -> Block:
+def is_uniform(column: Sequence[Any]) -> bool:
+    return not isinstance(column[0], ARRAYS) or len(set(map(_FORM, column))) == 1
+
+
+def stack(rows: Sequence[int], columns: Sequence[Sequence[Any]]) -> Block:
     """Raises Opaque if the leaves are not all that plain tensors can hold."""
-    return Block(np.array(rows), [_stack_column(column) for column in zip(*examples, strict=True)])
+    return Block(np.array(rows), list(map(_stack_column, columns)))
 
 
 def _stack_column(column: Sequence[Any]) -> Tensor:

@@ -71,7 +71,7 @@ class Plan:
 
     def warm(self, examples: Iterable[Any]) -> None:
         """Blocks until tuning for such examples is done."""
-        listing = stacking.Listed(examples)
+        listing = stacking.gathered(examples)
         with self._lock:
             tiers = self._current()
             try:
@@ -84,7 +84,7 @@ class Plan:
 
     def map(self, examples: Iterable[Any], return_exceptions: bool = False) -> list[Any]:
         """Each example's result. An example that is a tuple is the argument list."""
-        listing = stacking.Listed(examples)
+        listing = stacking.gathered(examples)
         results, outcomes = self._run(listing)
         for row, outcome in outcomes.items():
             if type(outcome) is Failure:

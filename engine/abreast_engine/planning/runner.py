@@ -2,16 +2,14 @@
 
 import functools
 import threading
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from abreast_engine.errors import GuardMiss
-from abreast_engine.planning.blocks import Block, form_of, merged, stack
+from abreast_engine.planning.blocks import Block
 from abreast_engine.planning.executing import Executor, Outcomes, Work
 from abreast_engine.programs.program import Program
 from abreast_engine.torch_private.tracing import replaying
@@ -28,32 +26,6 @@ class Runner:
         with replaying():
             self.executor = Executor(program.graph(weights, device), device)
         self.lock = threading.RLock()
-
-    def map(self, examples: Sequence[Sequence[Tensor]]) -> list[Any]:
-        """For each example its outputs, or a GuardMiss, or the exception that the program raised."""
-        rows: dict[Hashable, list[int]] = defaultdict(list)
-        for row, example in enumerate(examples):
-            rows[form_of(example)].append(row)
-        outcomes = self.run([stack(group, [examples[row] for row in group]) for group in rows.values()])
-        results: dict[int, Any] = dict(outcomes.failed)
-        for block in outcomes.done:
-            results.update(zip(block.rows.tolist(), map(list, block.unstacked()), strict=True))
-        return [results[row] if row in results else _miss() for row in range(len(examples))]
-
-    def stacked(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Tensor | None]:
-        """The outputs, and whether each example kept to the path (None if all did). Raises if any fails."""
-        outcomes = self.run([Block(np.arange(len(tensors[0])), tensors)])
-        for error in outcomes.failed.values():
-            raise error
-        if not outcomes.done:
-            raise _miss()
-        if not outcomes.missed:
-            return merged(outcomes.done), None
-        missed = np.concatenate([block.rows for block in outcomes.missed])
-        blanks = Block(missed, [x.new_zeros(len(missed), *x.shape[1:]) for x in outcomes.done[0].tensors])
-        return merged([*outcomes.done, blanks]), torch.from_numpy(
-            ~np.isin(np.arange(len(tensors[0])), missed)
-        )
 
     def run(self, blocks: Sequence[Block]) -> Outcomes:
         outcomes = Outcomes()
@@ -106,10 +78,6 @@ class Runner:
         else:
             for index in range(len(block)):
                 self.executor.run_alone(block[index : index + 1], form, outcomes)
-
-
-def _miss() -> GuardMiss:
-    return GuardMiss("the example does not take this program's path, or has other shapes or dtypes")
 
 
 def _batches(work: Work) -> Iterator[Work]:

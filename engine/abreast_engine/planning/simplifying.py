@@ -15,7 +15,6 @@ aten = torch.ops.aten
 # None keeps the step. Otherwise: the steps to run in its place, and the values that stand for its outputs.
 Replacement = tuple[list[Step], list[Value]] | None
 
-_NEED_DENSE_INPUT = (aten.view_as_complex.default, aten.view.dtype)
 _SAME_IF_SHAPE_IS = (aten.reshape.default, aten.expand.default, aten.slice.Tensor, aten.clone.default)
 _FAIL_ON_FLOATS = ("linalg", "cholesky", "binary_cross_entropy", "histc")
 _FAIL_ON_INTEGERS = ("div", "floor_divide", "remainder", "fmod")
@@ -95,10 +94,6 @@ def _without_needless_views(graph: Graph) -> Graph:
     sources: dict[Value, Value] = {}
 
     def simplify(step: Step) -> Replacement:
-        if step.op in _NEED_DENSE_INPUT:  # the clone that made it so may be gone
-            dense = Value(step.args[0].dtype, step.args[0].shape)
-            clone = Step(aten.clone.default, step.args[:1], {"memory_format": torch.contiguous_format}, dense)
-            return [clone, Step(step.op, (dense, *step.args[1:]), {}, step.result, step.line)], step.outputs
         if step.op is aten.cat.default:  # a cache of keys and values starts out empty
             kept = [x for x in step.args[0] if x.shape != (0,) or x.dtype != step.result.dtype]
             if len(kept) == 1 and kept[0].dtype == step.result.dtype:

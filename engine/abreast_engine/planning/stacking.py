@@ -1,5 +1,6 @@
 """Between the caller's arguments and results, and blocks."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
@@ -7,32 +8,61 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from abreast_engine.planning.blocks import ARRAYS, Block, form_of, merged, stack, unstacked
+from abreast_engine.planning.blocks import ARRAYS, Block, form_of, is_uniform, merged, stack, unstacked
 from abreast_engine.planning.eager import Results
 from abreast_engine.programs import nests
 from abreast_engine.programs.standins import StandIns
+
+_Alike = tuple[nests.Outline, Sequence[int], Sequence[Sequence[Any]]]  # rows, and a column for each leaf
+_NOT_A_NEST = (nests.Opaque, RuntimeError)  # a nested tensor has no shape, and a cycle no end
+
+
+def gathered(examples: Iterable[Any]) -> "Listed | Stacked":
+    """The rows of a tensor or of an array are stacked already. Those of a 1-d array are NumPy scalars."""
+    stacked = type(examples) in ARRAYS and getattr(examples, "ndim", 0) > (type(examples) is np.ndarray)
+    with contextlib.suppress(TypeError, RuntimeError):
+        if stacked and (batch := Stacked((examples,))).size:
+            return batch
+    return Listed(examples)
 
 
 class Listed:
     """Examples one by one, gathered into blocks."""
 
     def __init__(self, examples: Iterable[Any]) -> None:
-        calls = [nests.arguments_of(example) for example in examples]
-        leaves: list[list[Any]] = [[] for _ in calls]
-        self.size, self.arguments, self.leaves = len(calls), calls.__getitem__, leaves.__getitem__
+        self._calls = [nests.arguments_of(example) for example in examples]
+        self.size, self.arguments = len(self._calls), self._calls.__getitem__
         self.blocks: dict[nests.Outline, list[Block]] = defaultdict(list)
         self.unstackable: list[int] = []
-        members: dict[tuple[nests.Outline, Hashable], list[int]] = defaultdict(list)
-        for row, (arguments, own) in enumerate(zip(calls, leaves, strict=True)):
+        for outline, rows, columns in self._all_alike() or self._sorted_by_form():
             try:
-                members[nests.flatten(arguments, own), form_of(own)].append(row)
-            except (nests.Opaque, RuntimeError):  # a nested tensor has no shape, and a cycle no end
-                self.unstackable.append(row)
-        for (outline, _), rows in members.items():
-            try:
-                self.blocks[outline].append(stack(rows, [leaves[row] for row in rows]))
+                self.blocks[outline].append(stack(rows, columns))
             except nests.Opaque:
                 self.unstackable += rows
+
+    def leaves(self, row: int) -> list[Any]:
+        leaves: list[Any] = []
+        with contextlib.suppress(*_NOT_A_NEST):
+            nests.flatten(self._calls[row], leaves)
+        return leaves
+
+    def _all_alike(self) -> list[_Alike] | None:
+        """The usual case, found a column at a time with no Python per example."""
+        with contextlib.suppress(*_NOT_A_NEST):
+            columns = nests.columns_of(self._calls)
+            if columns is not None and all(map(is_uniform, columns)):
+                return [(nests.flatten(self._calls[0], []), range(self.size), columns)]
+        return None
+
+    def _sorted_by_form(self) -> list[_Alike]:
+        members: dict[tuple[nests.Outline, Hashable], dict[int, list[Any]]] = defaultdict(dict)
+        for row, arguments in enumerate(self._calls):
+            leaves: list[Any] = []
+            try:
+                members[nests.flatten(arguments, leaves), form_of(leaves)][row] = leaves
+            except _NOT_A_NEST:
+                self.unstackable.append(row)
+        return [(key[0], list(rows), list(zip(*rows.values(), strict=True))) for key, rows in members.items()]
 
 
 class Stacked:

@@ -1,5 +1,6 @@
 """Sends each example of one snapshot to the fastest tier that gives it what a direct call would."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,8 +23,9 @@ from abreast_engine.programs.purity import Trial
 
 Tier = Literal["auto", "plan", "vmap", "loop"]
 
-# Past either limit no more paths are captured, so a stream of new shapes cannot hold work up.
+# Past any of these no more paths are captured, so a stream of new shapes cannot hold work up.
 MAX_PATHS = 16
+MAX_FIXED_LENGTHS = 3
 MAX_CAPTURE_SECONDS = 20.0
 MAX_REPEATS = 4  # of one decision within a path; past it, eager splitting is cheaper than a path per count
 _MAX_EVENTS = 32
@@ -133,6 +135,9 @@ class Tiers:
         try:
             if not call.tensors:
                 raise CaptureError("its examples hold no tensor or number")
+            if _most_fixed_lengths(self.paths.known.get(call.outline, [])) >= MAX_FIXED_LENGTHS:
+                self._stop_capturing()
+                raise CaptureError("it uses a length as a Python int, so that each length is another program")
             if self.paths.captures >= MAX_PATHS or self.paths.seconds > MAX_CAPTURE_SECONDS:
                 self._stop_capturing()
                 raise CaptureError(
@@ -163,6 +168,8 @@ class Tiers:
 
     def _run_unplanned(self, outline: nests.Outline, block: Block, routed: Routed) -> None:
         routed.ran_python = True
+        if not block.tensors and not self.runners:
+            self.not_batched = self.not_planned
         if self.not_batched is None and len(block) > 1 and block.tensors:
             try:
                 results, failed = self._run_under_vmap(outline, self._at_home(outline, block))
@@ -182,6 +189,8 @@ class Tiers:
         assert self._trial is not None
         if np.ndarray in nests.leaf_kinds(outline):
             raise CaptureError("it takes NumPy arrays")
+        if self._trial.uses_higher_order_ops:
+            raise CaptureError("it uses a higher-order op")
         if not self._vmap_checked and self.paths.watch.may_have_effects:
             raise CaptureError("it may use chance, the clock or I/O on a path that has not been watched")
         with watch() as events:
@@ -208,6 +217,17 @@ class Tiers:
                 return
         if results or trial.error is None:
             raise CaptureError("under vmap it gave another outcome than a direct call")
+
+
+def _most_fixed_lengths(paths: list[Path]) -> int:
+    """The most sizes, other than 0 and 1, that paths have been tied to along any one dim."""
+    sizes = defaultdict(set)
+    for path in paths:
+        for position, value in enumerate(path.signature.inputs):
+            for dim, size in enumerate(value.shape):
+                if isinstance(size, int) and size > 1:
+                    sizes[position, dim, value.ndim].add(size)
+    return max(map(len, sizes.values()), default=0)
 
 
 def _without_first(blocks: list[Block], count: int, routed: Routed) -> list[Block]:

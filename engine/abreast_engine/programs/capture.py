@@ -74,6 +74,8 @@ def capture(snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int) -> P
     """Tries for the most general program first: any sizes, and Python numbers as inputs."""
     if trial.uses_numpy and np.ndarray in nests.leaf_kinds(call.outline):
         raise CaptureError("it computes with NumPy")
+    if trial.uses_higher_order_ops:
+        raise CaptureError("it uses a higher-order op such as torch.cond; write a plain `if` or `while`")
     expected = Expected.of(trial, call)
     problems: list[CaptureError] = []
     for symbolic, lazy_numbers in ((True, True), (True, False), (False, True), (False, False)):

@@ -70,6 +70,8 @@ class DecidingRecorder(Recorder):
             return self._record_with_new_sizes(op, args, kwargs)
 
     def append(self, op: Op, args: Any, kwargs: dict[str, Any], out: Any) -> None:
+        if isinstance(out, Tensor) and out.is_meta:  # torch asking itself for a shape
+            return
         super().append(op, args, kwargs, out)
         step = self.steps[-1]
         source = Source.CHANCE if step.is_random else Source(0)

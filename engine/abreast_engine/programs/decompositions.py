@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast_engine.batching.op_facts import facts_of
+from abreast_engine.programs import recurrent
 from abreast_engine.rules.table import require
 from abreast_engine.torch_private.decompositions import torch_decomposition
 from abreast_engine.torch_private.ops import Op
@@ -50,6 +51,11 @@ def _is_nonzero(x: Tensor) -> bool:
 _OWN: dict[Op, Callable[..., Any] | None] = {
     aten.batch_norm.default: _any_batch_norm,
     aten.native_batch_norm.default: _batch_norm,
+    aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: _batch_norm(
+        x, weight, bias, None, None, *rest
+    ),
+    aten._efficientzerotensor.default: aten.zeros.default,
+    **recurrent.DECOMPOSITIONS,
     aten.one_hot.default: _one_hot,
     aten.equal.default: _equal,
     aten.allclose.default: lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),

@@ -6,6 +6,7 @@ again when they are next read.
 """
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -24,6 +25,7 @@ aten = torch.ops.aten
 RESHAPES = {
     aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default,
     aten.detach.default, aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims,
+    aten.contiguous.default,
 }  # fmt: skip
 _SCATTERS = {aten.select.int: aten.select_scatter.default, aten.slice.Tensor: aten.slice_scatter.default}
 _REARRANGEMENTS = {  # each element of the view is a different element of its base
@@ -56,10 +58,16 @@ class _Cell:
     base: "_Cell | None" = None
     view: _View | None = None
     writes: int = 0  # that `value` reflects, counted on the owner
+    siblings: Sequence["_Cell"] = ()  # the pieces of one split, which do not overlap
 
     @property
     def owner(self) -> "_Cell":
         return self.base.owner if self.base else self
+
+
+def _is_reshape(view: Tensor, base: Tensor) -> bool:
+    same_elements = view.numel() == base.numel() and view.storage_offset() == base.storage_offset()
+    return bool(same_elements and view.is_contiguous() and base.is_contiguous())
 
 
 class Memory:
@@ -74,6 +82,8 @@ class Memory:
         return self._cell(tensor).writes > 0
 
     def apply(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op is aten.as_strided.default and _is_reshape(self._ops.infer(op, args, kwargs), args[0]):
+            op, args, kwargs = aten.view.default, args[:2], {}  # autograd does this after a write to a view
         if op.overloadpacket in _RAW_STORAGE:
             raise CaptureError(f"it reads or resizes raw storage ({op}) at {user_line()}")
         if targets := facts_of(op).targets(args, kwargs):
@@ -97,11 +107,14 @@ class Memory:
             if any(self.read(tensor) is not tensor for tensor in operands):
                 with contextlib.suppress(NeedsShape):  # such an op's output is new memory in any case
                     seen = self._ops.infer(op, args, kwargs)  # what aliases what depends on the true strides
+        siblings: list[_Cell] = []
         for index, (tensor, value) in enumerate(zip(tensors_in(seen), tensors_in(values), strict=True)):
             cell = _Cell(value)
             if operands and storage_address(tensor) == storage_address(self._ops.fake_of(operands[0])):
                 base = self._cell(operands[0])
                 cell = _Cell(value, base, _View(op, args[1:], kwargs, index, tensor.shape), base.owner.writes)
+                cell.siblings = siblings
+                siblings.append(cell)
             self._cells.setdefault(id(tensor), (tensor, cell))
         return seen
 
@@ -150,8 +163,11 @@ class Memory:
             whole = self._reshaped(flat, base.shape)
         else:
             raise CaptureError(f"it writes through {view.op} at {user_line()}")
+        untouched = [sibling for sibling in cell.siblings if sibling.writes == cell.owner.writes]
         self._store(cell.base, whole)
-        cell.value, cell.writes = value, cell.owner.writes
+        cell.value = value
+        for current in (cell, *untouched):
+            current.writes = cell.owner.writes
 
     def _current(self, cell: _Cell) -> Tensor:
         if cell.base is not None and cell.view is not None and cell.writes != cell.owner.writes:

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 from collections import OrderedDict, UserDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -57,6 +57,20 @@ def flatten(nest: Any, leaves: list[Any], stand_in: Any = None) -> Outline:
     if _is_record(nest) or (stand_in is not None and _is_plain_object(nest)):
         return (object, kind, flatten(vars(nest), leaves, stand_in))
     raise Opaque(f"a {kind.__qualname__}, which is not a tensor, an array, a plain value or a nest of them")
+
+
+def columns_of(items: Sequence[Any]) -> list[Sequence[Any]] | None:
+    """For each leaf, that leaf of every item. None unless they are plain nests with one outline."""
+    kinds = set(map(type, items))
+    kind = kinds.pop() if len(kinds) == 1 else None
+    if kind in _LEAVES:
+        return [items]
+    if kind is dict and len(set(map(tuple, items))) == 1:
+        items = list(map(dict.values, items))
+    elif kind not in (tuple, list) or len(set(map(len, items))) > 1:
+        return None
+    children = [columns_of(child) for child in zip(*items, strict=True)]
+    return None if None in children else [column for child in children for column in child or ()]
 
 
 def _is_record(nest: object) -> bool:

@@ -56,6 +56,7 @@ class Trial:
     arguments: tuple[Any, ...] = ()  # as the call left them
     uses_autograd: bool = False
     uses_numpy: bool = False
+    uses_higher_order_ops: bool = False  # such as torch.cond, which a dispatch mode breaks for good
     draws: bool = False  # from torch's generator
 
 
@@ -123,6 +124,7 @@ class Watch:
                 trial.uses_numpy |= module.startswith("numpy")
                 effect = _effect_of(callee, module)
             elif event == "call":
+                trial.uses_higher_order_ops |= "/_higher_order_ops/" in frame.f_code.co_filename
                 effect = "does I/O" if frame.f_code.co_filename.endswith(_EFFECT_FILES) else None
             else:
                 return

@@ -158,7 +158,7 @@ def _is_instance(item: object) -> bool:
 def is_copyable(item: object) -> bool:
     containers = (*_SEQUENCES, dict, bytearray, np.ndarray, torch.Tensor)
     callables = (types.FunctionType, types.MethodType, functools.partial)
-    generators = (random.Random, np.random.Generator, np.random.RandomState)
+    generators = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
     return not isinstance(item, type) and (
         isinstance(item, (*containers, *callables, *generators)) or _is_instance(item)
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from abreast_engine.errors import CaptureError, user_line
+from abreast_engine.errors import CaptureError, ImpureError, user_line
 from abreast_engine.programs.decompositions import decomposition_of
 from abreast_engine.programs.graph import Graph, Here, Step, Value, map_leaves
 from abreast_engine.programs.memory import Memory
@@ -22,8 +22,13 @@ MAX_STEPS = 50_000
 # Questions about a tensor, not computations on it.
 QUERIES = {
     torch.ops.prim.device.default, torch.ops.prim.layout.default, aten.sym_size.int, aten.sym_numel.default,
-    aten.sym_stride.int, aten.sym_storage_offset.default, aten.is_same_size.default,
+    aten.sym_stride.int, aten.sym_storage_offset.default, aten.is_same_size.default, aten.size.default,
 }  # fmt: skip
+# Kernels whose callers in torch make their inputs contiguous first.
+_TRUST_STRIDES = (
+    "aten::native_group_norm", "aten::mkldnn_", "aten::_pdist", "aten::_scaled_dot_product", "aten::_thnn",
+    "aten::_weight_norm", "aten::_embedding_bag", "aten::view_as_complex", "aten::view.dtype",
+)  # fmt: skip
 
 
 class Recorder(DispatchMode):
@@ -72,6 +77,8 @@ class Recorder(DispatchMode):
         return self.memory.apply(op, args, kwargs)
 
     def record(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.name().startswith(_TRUST_STRIDES) or op.namespace != "aten":
+            args = map_leaves(self._dense, args)
         out = self.infer(op, args, kwargs)
         self.append(op, args, kwargs, out)
         return out
@@ -102,6 +109,14 @@ class Recorder(DispatchMode):
             value.shape = map_leaves(self._term, value.shape)
         return Graph(self.inputs, steps, values, self.world.assumptions())
 
+    def _dense(self, item: Any) -> Any:
+        """When the graph runs, strides may differ from the traced ones."""
+        if not isinstance(item, torch.Tensor):
+            return item
+        dense = self.world.tensor(item.shape, item.dtype, item.device)
+        self.append(aten.contiguous.default, (item,), {}, dense)
+        return dense
+
     def _term(self, item: Any) -> Any:
         return self.world.term(item) if isinstance(item, SYMBOLIC) else item
 
@@ -120,7 +135,7 @@ class Recorder(DispatchMode):
         if isinstance(item, torch.Tensor):
             return self.value_of(item)
         if isinstance(item, torch.Generator):
-            raise CaptureError(f"it draws from a generator of its own at {user_line()}")
+            raise ImpureError(f"it draws from a generator of its own at {user_line()}")
         return Here if isinstance(item, torch.device) else item
 
     def _result(self, item: Any) -> Value | None:

@@ -15,6 +15,7 @@ from abreast_engine.programs.reachable import (
     parts,
     reach,
 )
+from abreast_engine.torch_private.dispatch import is_fake
 from abreast_engine.torch_private.tensors import version_of
 
 
@@ -72,6 +73,11 @@ class Snapshot:
         return False
 
 
+def _length(item: Any) -> Any:
+    """Takes the place of `len` in the copy. The built-in would tie a captured program to one length."""
+    return item.shape[0] if isinstance(item, torch.Tensor) and is_fake(item) and item.ndim else len(item)
+
+
 def _has_identity(item: Any) -> bool:
     return not isinstance(item, torch.Tensor | dict | list | tuple | set)
 
@@ -95,7 +101,7 @@ def _copy_with_functions(root: Any, functions: list[types.FunctionType], memo: d
     def twin_module(namespace: dict[str, Any]) -> types.ModuleType:
         if id(namespace) not in modules:
             modules[id(namespace)] = types.ModuleType("twin")
-            vars(modules[id(namespace)]).update(namespace)
+            vars(modules[id(namespace)]).update({"len": _length} | namespace)
         return modules[id(namespace)]
 
     for fn in functions:

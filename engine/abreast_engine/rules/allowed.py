@@ -11,14 +11,15 @@ from abreast_engine.torch_private.dispatch import schema
 
 _FAMILIES = {
     "views": """
-        alias diagonal expand permute reshape.default select slice split split_with_sizes squeeze t transpose
+        alias contiguous.default diagonal expand permute reshape.default select slice split split_with_sizes
+        squeeze t transpose
         unbind unfold unsafe_split unsqueeze view.dtype view_as_complex view_as_real _conj _neg_view
     """,
     "copies": """
         _to_copy block_diag cat channel_shuffle clone col2im constant_pad_nd diag_embed diagonal_scatter flip
         im2col pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
         replication_pad1d replication_pad2d replication_pad3d roll rot90 select_scatter slice_scatter stack
-        tril triu
+        tril triu fill
     """,
     "factories": """
         arange bartlett_window blackman_window eye full full_like hamming_window hann_window linspace logspace
@@ -31,7 +32,7 @@ _FAMILIES = {
     "along a dim": """
         _log_softmax _safe_softmax _softmax all amax amin aminmax any argmax argmin count_nonzero cummax
         cummin cumprod cumsum glu kthvalue linalg_vector_norm logcumsumexp logsumexp max mean median min mode
-        nanmedian nansum prod sort std std_mean sum topk trace var var_mean
+        nanmedian nansum norm prod sort std std_mean sum topk trace var var_mean
     """,
     "searching": """
         _unique2 bincount bucketize histc isin masked_select nonzero repeat_interleave searchsorted
@@ -39,7 +40,7 @@ _FAMILIES = {
     """,
     "indexing": """
         embedding gather index index_add index_copy index_fill index_put index_select masked_fill
-        masked_scatter scatter scatter_add scatter_reduce take
+        index_reduce masked_scatter scatter scatter_add scatter_reduce take
     """,
     "linear algebra": """
         _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _linalg_check_errors _linalg_det
@@ -47,6 +48,7 @@ _FAMILIES = {
         baddbmm bmm.default cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross
         linalg_eig linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_matrix_exp linalg_pinv
         linalg_qr linalg_solve_triangular linear.default matmul.default mm.default mv vdot
+        triangular_solve
     """,
     "images": """
         _adaptive_avg_pool2d _adaptive_avg_pool3d _upsample_bicubic2d_aa.vec _upsample_bilinear2d_aa.vec
@@ -54,12 +56,12 @@ _FAMILIES = {
         avg_pool2d avg_pool3d convolution grid_sampler_2d grid_sampler_3d max_pool2d.default
         max_pool2d_with_indices max_pool3d_with_indices upsample_bicubic2d.vec upsample_bilinear2d.vec
         upsample_linear1d.vec upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec
-        upsample_trilinear3d.vec
+        upsample_trilinear3d.vec _upsample_bicubic2d_aa _upsample_bilinear2d_aa
     """,
     "layers and losses": """
         _assert_async _weight_norm_interface binary_cross_entropy binary_cross_entropy_with_logits
         group_norm.default huber_loss layer_norm.default log_sigmoid_forward mse_loss native_layer_norm
-        scaled_dot_product_attention.default smooth_l1_loss
+        scaled_dot_product_attention.default smooth_l1_loss soft_margin_loss native_group_norm
     """,
     "gradients": """
         _log_softmax_backward_data _softmax_backward_data diagonal_backward select_backward slice_backward

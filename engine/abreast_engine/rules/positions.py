@@ -89,7 +89,7 @@ def stack(dim: int, out: Any, tensors: list[Any], new: int = 0) -> Dims:
     return None if dim == new else ([dim - (dim > new)] * len(tensors),)
 
 
-def along_other_dims(op: Op, dim: int, out: Any, *args: Any, **kwargs: Any) -> Dims:
+def along_other_dims(op: Op, dim: int, out: Any, /, *args: Any, **kwargs: Any) -> Dims:
     """For an op that works along the dims that it is given, and keeps or drops those."""
     schema = parameters(op)
     named = schema.defaults | dict(zip(schema.names, args, strict=False)) | kwargs

@@ -81,12 +81,12 @@ def test_results_own_their_memory(tier):
 
 def test_stream_of_new_shapes_stops_being_captured():
     def fn(x):
-        return x.sum() / len(x)
+        return x.sum() / float(x.shape[0])
 
     examples = [torch.randn(length) for length in range(1, 60)] * 2
     batched = plan(fn)
     assert_same(batched.map(examples), loop(fn, examples))
-    assert batched.explain().count("path ") == tiers.MAX_PATHS
+    assert batched.explain().count("path ") == tiers.MAX_FIXED_LENGTHS + 1
 
 
 def test_batch_is_halved_when_memory_runs_out(monkeypatch):

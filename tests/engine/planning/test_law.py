@@ -22,8 +22,8 @@ CONV = nn.Sequential(
 ).eval()
 CONV[1].running_mean.normal_()
 CONV[1].running_var.uniform_(0.5, 2)
+CELL = nn.GRUCell(6, 4)
 LAYER = nn.TransformerEncoderLayer(6, 2, 12, batch_first=True).eval()
-LSTM = nn.LSTM(6, 4)
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -61,6 +61,15 @@ def writes_through_views(x):
     first, second = out.split([1, 2])
     second.unsqueeze_(0).add_(first)
     return out, row, column
+
+
+def fills_row_by_row(x):
+    out = x.new_zeros(4, 6)
+    out[0] = x
+    before = out * 1
+    for row in range(1, 4):
+        out[row] = out[row - 1].roll(1)
+    return out, before, CELL(x, out[2, :4])
 
 
 def force(x):
@@ -101,8 +110,10 @@ FIXED_SHAPE = {
     "constant": lambda x: (W, 3, "text", None),
     "nest": lambda x: {"pair": Pair(x.min(), x.max()), "top": x.topk(2), "record": Record(x.sum(), "a")},
     "writes": writes_through_views,
+    "rows": fills_row_by_row,
     "gradient": force,
     "func.grad": torch.func.grad(lambda x: (x @ W).sin().sum()),
+    "jacobian": torch.func.jacrev(LINEAR),
     "branch": two_ways,
     "raises": checked,
     "item": lambda x: (x / x.abs().max().item(), x.argmax().item()),
@@ -175,8 +186,19 @@ def test_images_of_different_sizes():
     )
 
 
-def test_recurrent_layer_on_mixed_lengths():
-    check(lambda x: LSTM(x)[0], sequences((3, 4, 3, 2)), "plan")
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers_are_one_program_for_every_length(kind):
+    layer = kind(6, 4, num_layers=2, bidirectional=True, batch_first=True)
+    explained = check(lambda x: layer(torch.stack([x, -x])), sequences((3, 4, 3, 2, 9, 7)), "plan").explain()
+    assert "path 2" not in explained
+    assert "every op is batched by a rule" in explained
+
+
+def test_len_does_not_fix_a_length():
+    assert (
+        "path 2"
+        not in check(lambda x: TABLE[: len(x)] + x / len(x), sequences(range(2, 9)), "plan").explain()
+    )
 
 
 def test_nan_stays_in_its_example():
@@ -261,6 +283,10 @@ def test_function_that_catches_an_error(first):
     examples = vectors(12)
     examples[0][4] = first
     assert_same(plan(factor_or_zero).map(examples), loop(factor_or_zero, examples))
+
+
+def test_torch_cond_is_left_alone():
+    check(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)), vectors(4), "loop")
 
 
 def test_examples_that_are_not_nests_are_called_directly():

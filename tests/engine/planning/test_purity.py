@@ -76,7 +76,11 @@ def draws_from_numpy():
 
 def draws_from_its_own_generators():
     generator, rng = torch.Generator().manual_seed(1), np.random.default_rng(1)
-    return lambda x: x + rng.normal() + generator.initial_seed()
+    return lambda x: x + rng.normal() + torch.rand(3, generator=generator)
+
+
+def makes_a_generator():
+    return lambda x: x + torch.rand(3, generator=torch.Generator())
 
 
 def seeds_torch():
@@ -88,7 +92,7 @@ def seeds_torch():
     [
         counts_in_a_closure, counts_in_a_global, counts_with_an_iterator, counts_on_a_rare_path,
         updates_its_statistics, writes_through_data, draws_from_python, draws_from_numpy,
-        draws_from_its_own_generators, seeds_torch,
+        draws_from_its_own_generators, makes_a_generator, seeds_torch,
     ],
 )  # fmt: skip
 def test_impure_function_loops_locally_and_is_refused_remotely(make):

@@ -1,11 +1,13 @@
 import random
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 from tests.oracle import assert_same
 
-from abreast_engine.errors import GuardMiss, ProgramError
+from abreast_engine.errors import ProgramError
+from abreast_engine.planning.blocks import Block
 from abreast_engine.planning.runner import Runner
 from abreast_engine.programs.admission import load_program
 from abreast_engine.programs.paths import Paths
@@ -40,10 +42,12 @@ def test_program_runs_from_its_bytes_and_keeps_its_guards(path):
         torch.ones(7, 4),
         torch.ones(7, 3).double(),
     ]
-    first, *others = Runner(program, weights).map([[x] for x in examples])
+    outcomes = Runner(program, weights).run(
+        [Block(np.array([row]), [x[None]]) for row, x in enumerate(examples)]
+    )
     assert program.digest == path.program.digest
-    assert_same(path.result(first), fn(examples[0]))
-    assert [type(other) for other in others] == [GuardMiss] * 4
+    assert_same([path.result(block.example()) for block in outcomes.done], [fn(examples[0])])
+    assert sorted(block.rows[0] for block in outcomes.missed) == [1, 2, 3, 4]
 
 
 def one_node(op, *args, result=Ref(2), **kwargs):  # noqa: B008
@@ -77,8 +81,8 @@ def test_refusal_names_its_cause(path, changes, cause):
 def test_text_in_a_program_stays_text(path, tmp_path):
     code = f"open({str(tmp_path / 'made')!r}, 'w')"
     node = one_node("aten.gelu.default", Ref(0), **{"approximate": f"' + {code} + '", f"x={code}, y": 1})
-    (outcome,) = Runner(load_program(altered(path, **node)), path.weights).map([[torch.ones(4, 3)]])
-    assert isinstance(outcome, Exception)
+    runner = Runner(load_program(altered(path, **node)), path.weights)
+    assert list(runner.run([Block(np.array([0]), [torch.ones(1, 4, 3)])]).failed) == [0]
     assert not list(tmp_path.iterdir())
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from abreast_engine.planning.choosing import Contest
 from abreast_engine.planning.cpu.fusing import Fused, can_fuse
 from abreast_engine.planning.cpu.kernels import Layer, with_kernels
+from abreast_engine.planning.reusing import with_buffers_reused
 from abreast_engine.programs.agreement import agree
 from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes
@@ -30,7 +31,7 @@ class TunedStage:
         light = sum(op not in _HEAVY_OPS for op in others)
         self._has_chains, self._steps = 4 * light >= len(self._layers) + len(others), len(plain.steps)
         self._can_fuse = can_fuse(graph)
-        self._candidates: list[Compiled] = [compile_graph(plain, cpu)]
+        self._candidates: list[Compiled] = [compile_graph(with_buffers_reused(plain), cpu)]
         self._contest = Contest()
         self._chosen: dict[int, Compiled] = {}  # by bucket, once nothing more is to be learned
         self._fastest: dict[int, float] = {}  # the plain form's seconds, by bucket

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from abreast_engine.planning.checks import with_deferred_checks
+from abreast_engine.planning.reusing import with_buffers_reused
 from abreast_engine.planning.simplifying import Replacement, rewritten
 from abreast_engine.programs.agreement import agree
 from abreast_engine.programs.codegen import Compiled, compile_graph
@@ -44,7 +45,7 @@ class GpuStage:
         """`rows` counts positions that the stage treats independently, if it has such a size."""
         self._graph = graph
         checked, self._has_checks = with_deferred_checks(rewritten(graph, _convolution_in_full_precision))
-        self._run: Compiled = compile_graph(checked, device)
+        self._run: Compiled = compile_graph(with_buffers_reused(checked), device)
         self._rows, self._record = rows, record if _can_record(graph, rows) else None
         self._calls: dict[int, int] = {}
         self._buckets: dict[int, _Bucket | None] = {}
