@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.rules.dims import as_rows, wrap_dim
+from abreast_engine.rules.dims import as_rows, formatted_like, wrap_dim
 from abreast_engine.rules.table import Call, batches, decomposes
 
 aten = torch.ops.aten
@@ -76,7 +76,7 @@ def reduction(call: Call, empty_means_all: bool = True) -> Any:
 
 @batches("logsumexp")
 def logsumexp(call: Call) -> Any:
-    refused = call.rank("self") and not call["dim"] and not call["keepdim"]
+    refused = call.rank("self") and call["self"].numel() and not call["dim"] and not call["keepdim"]
     return NotImplemented if refused else reduction(call)
 
 
@@ -112,7 +112,7 @@ def roll(call: Call) -> Any:
     x = call["self"]
     if not call["dims"]:
         return call.run(self=as_rows(x), dims=[1]).reshape(x.shape)
-    return along_existing(call)
+    return formatted_like(along_existing(call), x)
 
 
 @batches("cat", new_dims=0)
@@ -124,4 +124,5 @@ def join(call: Call, new_dims: int) -> Any:
     dim = wrap_dim(call["dim"], widest.dim() - 1 + new_dims) + 1
     if not new_dims and widest.dim() > 2:  # cat skips tensors of shape [0], but for their dtype
         tensors = [x.flatten() if x.dim() == 2 and x.shape[1] == 0 else x for x in tensors]
-    return call.op(tensors, dim)
+    out = call.op(tensors, dim)
+    return out.contiguous() if new_dims else formatted_like(out, *tensors)

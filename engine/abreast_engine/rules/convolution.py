@@ -47,7 +47,8 @@ def convolution_backward(call: Call) -> Any:
     if wants_weight and _is_one_by_one(
         call
     ):  # [B, O, N * ...] @ [B, N * ..., C]: about twice as fast as groups
-        x = call.stacked("input")[(..., *(slice(None, None, step) for step in call["stride"]))]
+        steps: Any = (..., *(slice(None, None, step) for step in call["stride"]))
+        x = call.stacked("input")[steps]
         products = grad.transpose(1, 2).flatten(2) @ x.transpose(1, 2).flatten(2).mT
         d_weight = products.view(size, *call.shape("weight"))
     elif wants_weight:

@@ -27,12 +27,23 @@ def pad_rank(x: Tensor, rank: int) -> Tensor:
 
 def fold(x: Tensor, dim: int = 0) -> Tensor:
     """[B, ..., n, ...] -> [..., B * n, ...], where n is the example's `dim`."""
+    if x.dim() > 4 and x.stride(2) == 1 and x.stride(1) < x.stride(3) * x.shape[3]:
+        x = (
+            x.contiguous()
+        )  # else image.permute(2, 0, 1)[None] would pass for channels-last, as alone it does not
     return (x.movedim(0, dim) if dim else x).flatten(dim, dim + 1)
 
 
 def unfold(x: Tensor, size: int, dim: int = 0) -> Tensor:
     """[..., B * n, ...] -> [B, ..., n, ...]."""
     return to_front(x.unflatten(dim, (size, x.shape[dim] // size)), dim)
+
+
+def formatted_like(out: Tensor, *inputs: Tensor) -> Tensor:
+    """For results that are channels-last if the inputs are. Torch judges by rank, which a batch changes."""
+    if all(x.dim() in (5, 6) and not x.is_contiguous() and x.movedim(2, -1).is_contiguous() for x in inputs):
+        return out.movedim(2, -1).contiguous().movedim(-1, 2)
+    return out.contiguous()
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from abreast_engine.rules.dims import formatted_like
 from abreast_engine.rules.table import Call, batches
 
 
@@ -55,9 +56,13 @@ def affine_grid(call: Call) -> Any:
 
 @batches("constant_pad_nd")
 def constant_pad(call: Call) -> Any:
-    return call.run() if len(call["pad"]) <= 2 * call.rank("self") else NotImplemented
+    return (
+        formatted_like(call.run(), call["self"])
+        if len(call["pad"]) <= 2 * call.rank("self")
+        else NotImplemented
+    )
 
 
 @batches("pixel_shuffle pixel_unshuffle")
 def pixel_shuffle(call: Call) -> Any:
-    return call.run() if call.rank("self") >= 3 else NotImplemented
+    return formatted_like(call.run(), call["self"]) if call.rank("self") >= 3 else NotImplemented

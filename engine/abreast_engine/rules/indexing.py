@@ -146,10 +146,14 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Tensor) -> Tensor:
 @decomposes("one_hot.default")
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     """Torch's own skips the range check for a tensor subclass."""
-    out = aten.one_hot.default.decompose(tensor, num_classes)
+    if tensor.dtype != torch.long:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    if num_classes <= 0 and not tensor.numel():
+        raise RuntimeError("Can not infer total number of classes from empty tensor.")
     require(tensor >= 0, "Class values must be non-negative.")
-    require(tensor < out.shape[-1], "Class values must be smaller than num_classes.")
-    return cast(Tensor, out)
+    count = cast(int, tensor.max().item()) + 1 if num_classes == -1 else num_classes
+    require(tensor < count, "Class values must be smaller than num_classes.")
+    return (tensor.unsqueeze(-1) == torch.arange(count, device=tensor.device)).long().contiguous()
 
 
 @decomposes("take")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from abreast_engine.rules.dims import fold, pad_rank
-from abreast_engine.rules.table import Call, batches, decomposes, use_torch_decompositions
+from abreast_engine.rules.table import Call, batches, decomposes, require, use_torch_decompositions
 
 
 @batches("matmul.default")
@@ -54,11 +54,32 @@ def addmm(call: Call) -> Any:
     return call.run(mat1=fold(call["mat1"])).unflatten(0, call["mat1"].shape[:2])
 
 
+@batches("_grouped_mm")
+def grouped_mm(call: Call) -> Any:
+    """[B, M, K] rows, each for one of [G, K, N] shared matrices: all examples' rows are sorted by group."""
+    if (
+        (call.rank("self"), call.rank("mat2")) != (2, 3)
+        or call["offs"] is None
+        or not call.only("self", "offs")
+    ):
+        return NotImplemented
+    rows, ends = call.stacked("self"), call.stacked("offs").contiguous()
+    require(
+        (ends.diff(prepend=ends[:, :1] * 0) >= 0) & (ends <= rows.shape[1]), "offs must rise within the rows"
+    )
+    places = torch.arange(rows.shape[1], device=rows.device).repeat(call.size, 1)
+    order = torch.searchsorted(ends, places, right=True).flatten().argsort(stable=True)
+    out = call.run(self=fold(rows)[order], offs=ends.sum(0, dtype=ends.dtype))
+    return call.unfolded(out[order.argsort()])
+
+
 def _added_to(product: Any) -> Any:
     def add(x: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
         out = product(a, b)
-        if x.dtype != out.dtype or not (out.is_floating_point() or type(beta) is type(alpha) is int):
+        if x.dtype != out.dtype:
             return NotImplemented
+        if not (out.is_floating_point() or out.is_complex()):
+            alpha, beta = int(alpha), int(beta)
         x = x.expand(out.shape)
         out = out if alpha == 1 else out * alpha
         return out if beta == 0 else torch.add(out, x, alpha=beta)  # with beta 0, a NaN in x is ignored

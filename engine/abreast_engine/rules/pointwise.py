@@ -15,7 +15,7 @@ from abreast_engine.torch_private.ops import Op
 _UNTAGGED = """
     __lshift__ __rshift__ _add_relu _conj_physical _prelu_kernel _prelu_kernel_backward complex elu_backward
     floor_divide hardshrink_backward hardsigmoid_backward hardswish hardswish_backward hardtanh_backward
-    leaky_relu_backward polar rsub softplus_backward softshrink_backward
+    leaky_relu leaky_relu_backward polar rsub softplus_backward softshrink_backward
 """
 _WRONGLY_TAGGED = {"clone", "equal", "masked_fill"}  # these have more to them than their elements
 
@@ -26,7 +26,7 @@ def pointwise(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs: Any) ->
 
 
 def pointwise_in_place(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
-    aligned = _aligned(in_dims, args)
+    aligned = _aligned(in_dims, args, kept=1)
     # Writing to a padded or promoted copy of the target would hide an error, or lose the write.
     if in_dims[0] is None or aligned[0].dim() != args[0].dim() or aligned[0].dtype != args[0].dtype:
         return NotImplemented
@@ -34,8 +34,8 @@ def pointwise_in_place(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs
     return args[0], in_dims[0]
 
 
-def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any]:
-    """The operands, such that each example broadcasts and promotes as it does alone."""
+def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...], kept: int = 0) -> list[Any]:
+    """The operands, such that each example broadcasts and promotes as alone. The first `kept` are targets."""
     ranks = {i: x.dim() - (in_dims[i] is not None) for i, x in enumerate(args) if isinstance(x, Tensor)}
     widest = max(ranks.values())
     aligned = list(args)
@@ -44,6 +44,8 @@ def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> list[Any]:
             x = to_front(args[i], in_dims[i])
             if rank == 0 and len(ranks) > 1:
                 x = as_scalar_operand(x, [(args[j], ranks[j]) for j in ranks])
+            elif i >= kept and len(ranks) > 1 and 0 < x.stride(0) < max(x.stride()):
+                x = x.contiguous()  # a batch dim among the example's own would reorder the result's in memory
             aligned[i] = x if rank == widest else pad_rank(x, widest)
     return aligned
 
@@ -85,7 +87,9 @@ def masked_fill(call: Call) -> Any:
 
 @decomposes("masked_fill.Tensor")
 def masked_fill_with_own_value(x: Tensor, mask: Tensor, value: Tensor) -> Any:
-    return NotImplemented if value.dim() else torch.where(mask, value.to(x.device, x.dtype), x)
+    if value.dim() or _kind(value.dtype) > _kind(x.dtype):  # then the op asks whether each value fits
+        return NotImplemented
+    return torch.where(mask, value.to(x.device, x.dtype), x).contiguous()
 
 
 @batches("_dirichlet_grad _standard_gamma_grad fake_quantize_per_tensor_affine_cachemask")

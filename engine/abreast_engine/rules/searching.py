@@ -89,7 +89,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     if mask.dtype != torch.bool or source.dtype != x.dtype:
         return NotImplemented
     x, mask = torch.broadcast_tensors(x, mask)
-    return torch.where(mask, torch.cat([source.new_zeros(1), source.reshape(-1)]).take(_ordinals(mask)), x)
+    taken = torch.cat([source.new_zeros(1), source.reshape(-1)]).take(_ordinals(mask))
+    return torch.where(mask, taken, x).contiguous()
 
 
 @decomposes("masked_scatter_backward")

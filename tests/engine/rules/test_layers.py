@@ -118,3 +118,9 @@ def test_cuda_ops_give_each_examples_shapes(name):
     x = torch.empty(3, 2, 4, 8, 8, device="meta")
     actual = vmap(CUDA_OPS[name], fallback="error")(x)
     assert [y.shape for y in actual] == [(3, *y.shape) for y in CUDA_OPS[name](x[0])]
+
+
+def test_each_example_routes_its_own_rows_to_experts():
+    experts = torch.randn(3, 8, 4)
+    ends = torch.tensor([[1, 3, 6], [0, 6, 6], [4, 4, 6]], dtype=torch.int32)
+    assert_batches(lambda x, ends: aten._grouped_mm(x, experts, ends), torch.randn(3, 6, 8), ends)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from tests.engine.rules.comparing import assert_batches
+from torch.nn import functional
 
 from abreast_engine.batching.vmap import vmap
 from abreast_engine.errors import VmapError
@@ -48,3 +49,25 @@ def test_channels_last_is_the_examples_own(make):
         return y, torch.tensor(y.stride())
 
     assert_batches(fn, torch.randn(3, 2, 3, 4, 5))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.cat([x, x]),
+        lambda x: x.roll(1, 1),
+        lambda x: functional.pad(x, (1, 1)),
+        lambda x: functional.max_pool2d(x[None], 2),
+        lambda x: functional.conv2d(x, torch.ones(2, 3, 2, 2)),
+    ],
+)
+def test_results_from_a_permuted_image_can_be_viewed_as_alone(fn):
+    assert_batches(lambda image: fn(image.permute(2, 0, 1)).view(-1), torch.randn(2, 6, 6, 3))
+
+
+def test_joining_keeps_channels_last():
+    def fn(x):
+        x = x.permute(0, 3, 1, 2)
+        return torch.cat([x, x], 1).permute(0, 2, 3, 1).view(-1)
+
+    assert_batches(fn, torch.randn(3, 2, 4, 4, 5))
