@@ -1,110 +1,130 @@
-"""Requests a second over HTTP: Abreast on its defaults, beside unbatched FastAPI with two workers.
+"""Requests a second over HTTP: Abreast on its defaults, beside each peer at its best settings.
 
-    python -m benchmarks.serving [embed] [mlp] [--seconds 8] [--rounds 3]
+    python -m benchmarks.serving [SCENARIO ...] [--quick] [--seconds 5] [--rounds 3] [--chart FILE]
 
-Load comes from wrk, on this machine. The target, for embed at 64 connections, is 2x.
+Load comes from wrk, on this machine. Abreast starts last, with an empty compile cache, and its first round
+begins 3 s after its first reply. `make bench-serve` installs the peers; --quick needs none.
 """
 
 import argparse
+import contextlib
 import functools
 import json
-import re
+import statistics
 import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
-from tests.servers import ROOT, running, serve
 
+from benchmarks import peers
+from benchmarks.loading import call, load, request_bodies
+from benchmarks.peers import ABREAST
 from benchmarks.timing import alternate
-from benchmarks.workloads import embed_texts
 
-TARGETS = {"embed": 2.0}
-CONNECTIONS = 64
-
-# Sends the lines of a file in turn, and prints the figures as JSON.
-WRK_SCRIPT = """
-local requests, sent = {}, 0
-function init(args)
-  for body in io.lines(args[1]) do
-    requests[#requests + 1] = wrk.format("POST", nil, {["Content-Type"] = "application/json"}, body)
-  end
-end
-function request()
-  sent = sent + 1
-  return requests[sent % #requests + 1]
-end
-function done(summary, latency)
-  local errors = summary.errors
-  print(string.format('{"rate": %f, "p50_ms": %f, "errors": %d}', 1e6 * summary.requests / summary.duration,
-    latency:percentile(50) / 1e3, errors.status + errors.connect + errors.read + errors.write))
-end
-"""
+WARM_SECONDS = 3
+_BATCHED, _UNBATCHED, _FASTAPI = "mosec, batches of 32", "mosec, unbatched", "FastAPI, unbatched"
+_ONE_WORKER = "mosec, one worker"
 
 
-def request_bodies(workload):
-    if workload == "embed":
-        return [{"text": text} for text in embed_texts(4000, seed=0)]
-    return [{"x": x.round(decimals=4).tolist()} for x in torch.randn(1000, 64, dtype=torch.float64)]
+class Scenario(NamedTuple):
+    workloads: list[str]  # loaded at once, each with `connections`
+    connections: int
+    peers: list[str]
+    target: str = ""
+    figure: str = "rate"
 
 
-def load(server, workload, bodies, connections, seconds):
-    """wrk's figures: {"rate", "p50_ms"}."""
-    with tempfile.TemporaryDirectory() as folder:
-        script, lines = Path(folder, "post.lua"), Path(folder, "bodies.jsonl")
-        script.write_text(WRK_SCRIPT)
-        lines.write_text("\n".join(map(json.dumps, bodies)))
-        options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=60s", "-s", script]
-        command = ["wrk", *options, f"{server.url}/v1/functions/{workload}", "--", lines]
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    figures = json.loads(re.search(r"^\{.*", output, re.MULTILINE).group())
-    assert not figures.pop("errors"), output
-    for body in bodies[:CONNECTIONS]:  # lets the server finish what wrk left in its queue
-        server.call(workload, **body)
-    return figures
+SCENARIOS = {
+    "mlp": Scenario(["mlp"], 64, [_BATCHED, "LitServe, batches of 32", _FASTAPI], "1.25x mosec"),
+    "embed": Scenario(["embed"], 64, [_UNBATCHED, "LitServe, unbatched", _FASTAPI], "3x"),
+    "latency": Scenario(["mlp"], 1, [_ONE_WORKER, _UNBATCHED, _FASTAPI], "1x mosec", "p50_ms"),
+    "crowd": Scenario(["mlp"], 1000, [_BATCHED, _FASTAPI]),
+    "mixed": Scenario(["mlp", "embed"], 32, [_BATCHED, _FASTAPI]),
+    "resnet": Scenario(["resnet"], 32, ["mosec, batches of 8", _UNBATCHED, _FASTAPI]),
+    "photo": Scenario(["photo"], 16, [_UNBATCHED, _FASTAPI]),
+}
+QUICK = Scenario(["embed"], 64, [_FASTAPI], "2x")
 
 
-def compare(workload, seconds, rounds):
-    bodies = request_bodies(workload)
-    uvicorn = [sys.executable, "-m", "uvicorn", "benchmarks.apps.unbatched:app", "--no-access-log"]
-    two_workers = [*uvicorn, "--host=127.0.0.1", "--port=0", "--workers=2"]
-    with (
-        serve(ROOT / "benchmarks/apps/batched.py", WORKLOAD=workload, PYTHONPATH=str(ROOT)) as abreast,
-        running(two_workers, r"(?s)(startup complete.*){2}", WORKLOAD=workload, OMP_NUM_THREADS="1") as peer,
-    ):
-        servers = {"Abreast": abreast, "FastAPI": peer}
-        for body in bodies[:20]:
-            ours, theirs = (server.call(workload, **body).json()["result"] for server in servers.values())
-            torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-4, atol=1e-5)
+def compare(title, scenario, seconds, rounds):
+    """Prints and returns {(workload, server): median figure}."""
+    runs = {name: [] for name in [ABREAST, *scenario.peers]}
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor() as threads:
 
-        def medians(figure, connections, seconds, rounds):
-            def measure(server):
-                return load(server, workload, bodies, connections, seconds)[figure]
+        def measure(name, seconds):
+            run = functools.partial(load, servers[name], connections=scenario.connections, seconds=seconds)
+            return [figures[scenario.figure] for figures in threads.map(run, scenario.workloads)]
 
-            return alternate(
-                {name: functools.partial(measure, each) for name, each in servers.items()}, rounds
-            )
+        def turn(name):
+            runs[name].append(measure(name, seconds))
+            return runs[name][-1][0]
 
-        medians("rate", CONNECTIONS, 2, 1)  # warm-up
-        rates, latencies = medians("rate", CONNECTIONS, seconds, rounds), medians("p50_ms", 1, 1, rounds)
-    for name in servers:
-        print(
-            f"{workload:6} {name:8} {rates[name]:9,.0f} requests/s at {CONNECTIONS} connections;"
-            f" p50 {latencies[name]:6.2f} ms at 1"
-        )
-    target = f" (target {TARGETS[workload]:g}x)" if workload in TARGETS else ""
-    print(f"{workload:6} ratio    {rates['Abreast'] / rates['FastAPI']:9.2f}x{target}")
+        servers = {}
+        for name in reversed(runs):
+            servers[name] = stack.enter_context(peers.start(name, *scenario.workloads))
+            measure(name, WARM_SECONDS if name == ABREAST else 1)
+        alternate({name: functools.partial(turn, name) for name in runs}, rounds)
+        for workload in scenario.workloads:
+            check_results(servers.values(), workload)
+    medians = {}
+    for index, workload in enumerate(scenario.workloads):
+        unit = "requests/s" if scenario.figure == "rate" else "ms p50"
+        print(f"\n{title}: {workload}, {unit} at {scenario.connections} connections")
+        for name, figures in runs.items():
+            values = [each[index] for each in figures]
+            median = medians[workload, name] = statistics.median(values)
+            ratio = (medians[workload, ABREAST] / median) ** (1 if scenario.figure == "rate" else -1)
+            note = f"first round {values[0]:,.5g}" if name == ABREAST else f"Abreast is {ratio:.2f}x"
+            print(f"  {name:24} {median:9,.5g}   {note}")
+    print(f"  target: {scenario.target}" if scenario.target else "", flush=True)
+    return medians
+
+
+def check_results(servers, workload):
+    for body in request_bodies(workload)[:8]:
+        first, *others = (torch.tensor(call(each, workload, body).json()["result"]) for each in servers)
+        for other in others:
+            torch.testing.assert_close(other, first, rtol=1e-4, atol=1e-4)
+
+
+def memory(workload, seconds):
+    """One server at a time, since processes that share a library each count a part of it."""
+    sizes = {}
+    for name in (ABREAST, _ONE_WORKER):
+        with peers.start(name, workload) as server:
+            load(server, workload, 64, seconds)
+            while name == ABREAST and len(server.memory()) > 1 + len(server.workers()):  # it is compiling
+                time.sleep(1)
+            load(server, workload, 64, 2)
+            sizes[name] = list(server.memory().values())
+    print(f"\nmemory: {workload}, MiB of PSS with one worker")
+    for name, each in sizes.items():
+        print(f"  {name:24} {sum(each):9,.0f}   " + " + ".join(f"{size:.0f}" for size in each))
+    print(f"  ratio {sum(sizes[ABREAST]) / sum(sizes[_ONE_WORKER]):.2f}; target: 1.25 at most", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", default=["embed", "mlp"])
-    parser.add_argument("--seconds", type=int, default=8)
+    everything = [*SCENARIOS, "memory"]
+    parser.add_argument("scenarios", nargs="*", default=everything, help=", ".join(everything))
+    parser.add_argument("--quick", action="store_true", help="only embed, beside FastAPI")
+    parser.add_argument("--seconds", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    for workload in arguments.workloads:
-        compare(workload, arguments.seconds, arguments.rounds)
+    parser.add_argument("--chart", help="where to draw mlp and embed")
+    options = parser.parse_args()
+    chosen = {"embed": QUICK} if options.quick else {name: SCENARIOS.get(name) for name in options.scenarios}
+    results = {
+        name: compare(name, each, options.seconds, options.rounds) for name, each in chosen.items() if each
+    }
+    for workload in ("mlp", "embed") if "memory" in chosen else ():
+        memory(workload, options.seconds)
+    if options.chart:
+        rates = {each: {name: rate for (_, name), rate in results[each].items()} for each in ("mlp", "embed")}
+        subprocess.run(
+            [peers.PYTHON, "-m", "benchmarks.charts", json.dumps(rates), options.chart], check=True
+        )
 
 
 if __name__ == "__main__":

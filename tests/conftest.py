@@ -15,5 +15,5 @@ def no_ambient_settings(monkeypatch):
 def server():
     """Serves tests/server/apps/everyday.py. Tests share it, so they must leave its workers alive."""
     limits = ["--body-bytes", 1 << 20, "--request-examples", 2000]
-    with serve(ROOT / "tests/server/apps/everyday.py", "--threads", 1, *limits) as running:
+    with serve(ROOT / "tests/server/apps/everyday.py", "--workers", 1, "--threads", 1, *limits) as running:
         yield running

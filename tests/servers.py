@@ -41,10 +41,24 @@ def children(pid):
     return [int(child) for child in listing.stdout.split()]
 
 
+def post(path, body, *headers):
+    """A request's bytes."""
+    lines = [f"POST {path} HTTP/1.1", "Host: localhost", f"Content-Length: {len(body)}", *headers, "", ""]
+    return "\r\n".join(lines).encode() + body
+
+
+def _mib(pid, field):
+    return int(re.search(rf"{field}: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]) / 1024
+
+
 class Server:
     def __init__(self, process, log_path, http):
         self.process, self._log_path, self.http = process, log_path, http
         self.url = None
+
+    @property
+    def address(self):
+        return self.http.base_url.host, self.http.base_url.port
 
     def log(self):
         return self._log_path.read_text()
@@ -84,10 +98,13 @@ class Server:
         sizes = {}
         for pid in (pids := [self.process.pid]):
             with contextlib.suppress(OSError, TypeError):  # it has just ended
-                kib = re.search(r"Pss: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1]
-                sizes[pid] = int(kib) / 1024
+                sizes[pid] = _mib(pid, "Pss")
                 pids += children(pid)
         return sizes
+
+    def private_memory(self):
+        """In MiB, of the front and its workers. Unlike `memory`, other processes do not change it."""
+        return sum(_mib(pid, "Anonymous") for pid in [self.process.pid, *self.workers()])
 
 
 @contextlib.contextmanager
@@ -106,12 +123,11 @@ def running(command, ready, **env):
             yield server
         finally:
             process.terminate()
-            try:
-                process.wait(10)
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
 
 
 def serve(*arguments, port=0, **env):

@@ -1,3 +1,4 @@
+import ssl
 import subprocess
 
 import httpx
@@ -50,7 +51,7 @@ def test_a_key_guards_all_but_probes_and_static_pages(tmp_path):
         def status(path, key=None):
             return http.get(server.url + path, headers={"authorization": key} if key else {}).status_code
 
-        assert [status(path) for path in ("/health/live", "/health/ready", "/docs")] == [200] * 3
+        assert [status(path) for path in ("/health/live", "/health/ready", "/docs", "/")] == [200] * 4
         assert [status(path) for path in ("/metrics", "/v1/functions", "/v1/functions/f")] == [401] * 3
         assert status("/metrics", "Bearer open") == 401
         assert status("/metrics", "Bearer open sesame") == 200
@@ -59,3 +60,22 @@ def test_a_key_guards_all_but_probes_and_static_pages(tmp_path):
         with pytest.raises(ServerError, match="runs no submitted functions"):
             submit(torch.sin, torch.ones(2), server.url, api_key="open sesame").result()
         assert server.workers() == []
+
+
+def test_tls(tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    trust = ssl.create_default_context(cafile=certificate)
+    flags = ["--ssl-certfile", certificate, "--ssl-keyfile", key, "--ssl-ca-certs", certificate]
+    with serve(*flags) as server, httpx.Client(verify=trust, base_url=server.url) as http:
+        assert server.url.startswith("https://")
+        with pytest.raises(httpx.TransportError):
+            http.get("/health/ready")
+        trust.load_cert_chain(certificate, key)
+        assert http.get("/health/ready").status_code == 200
+        assert (
+            http.post(f"/v1/programs/{'0' * 64}", content=bytes(300_000)).json()["error"]["code"] == "missing"
+        )
+    ended = subprocess.run([*SERVE, "--port", "0", "--ssl-certfile", key], capture_output=True, timeout=30)
+    assert (ended.returncode, b"cannot load the TLS certificate" in ended.stderr) == (1, True)

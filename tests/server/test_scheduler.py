@@ -3,42 +3,49 @@ from concurrent.futures import Future
 import pytest
 
 from abreast_server.replies import Refusal
-from abreast_server.scheduler import Scheduler, Ticket
+from abreast_server.scheduler import MOST_PAUSED, Scheduler, Ticket
 
 
 class Bench:
     def __init__(self, most_requests=10**6, most_bytes=10**9):
         self.now = 0.0
         self.scheduler = Scheduler(lambda: self.now, most_requests, most_bytes)
+        self.paused = []
 
-    def add(self, target, body=b"x" * 100):
+    def add(self, target, body=b"x" * 100, codec="json"):
         self.now += 1e-6
-        ticket = Ticket("json", body, Future())
+        ticket = Ticket(codec, body, Future())
         self.scheduler.add(target, ticket)
         return ticket
+
+    def take(self):
+        return self.scheduler.take(self.paused)
+
+    def spend(self, batch, seconds, progress=None):
+        self.now += seconds
+        self.scheduler.ran(batch, progress, self.paused)
 
     def settled_batch_size(self, seconds_for):
         for _ in range(20):
             while self.scheduler.requests < 2000:
                 self.add("f")
-            batch = self.scheduler.take()
-            self.now += seconds_for(len(batch.tickets))
-            self.scheduler.finish(batch)
+            batch = self.take()
+            self.spend(batch, seconds_for(len(batch.tickets)))
         return len(batch.tickets)
 
 
 def test_a_lone_request_does_not_wait():
     bench = Bench()
     ticket = bench.add("f")
-    assert bench.scheduler.take().tickets == [ticket]
-    assert bench.scheduler.take() is None
+    assert bench.take().tickets == [ticket]
+    assert bench.take() is None
 
 
 def test_the_oldest_goes_first_and_brings_its_kind():
     bench = Bench()
     first, other, second = bench.add("f"), bench.add("g"), bench.add("f")
-    assert bench.scheduler.take().tickets == [first, second]
-    assert bench.scheduler.take().tickets == [other]
+    assert bench.take().tickets == [first, second]
+    assert bench.take().tickets == [other]
 
 
 def test_batches_follow_measured_cost():
@@ -54,17 +61,19 @@ def test_work_for_a_caller_who_has_left_is_dropped():
     bench = Bench()
     gone, waiting = bench.add("f"), bench.add("g")
     gone.caller.cancel()
-    assert bench.scheduler.take().tickets == [waiting]
+    assert bench.take().tickets == [waiting]
     assert (bench.scheduler.requests, bench.scheduler.bytes) == (0, 0)
 
 
 def test_the_requests_of_a_lost_batch_run_first_and_alone():
     bench = Bench()
     lost = [bench.add("f"), bench.add("f")]
-    batch = bench.scheduler.take()
+    batch = bench.take()
     later = [bench.add("f"), bench.add("f")]
-    bench.scheduler.retry_apart(batch)
-    assert [bench.scheduler.take().tickets for _ in range(3)] == [lost[:1], lost[1:], later]
+    for ticket in lost:
+        ticket.suspect = True
+    bench.scheduler.put_back(batch)
+    assert [bench.take().tickets for _ in range(3)] == [lost[:1], lost[1:], later]
 
 
 @pytest.mark.parametrize("limit", [{"most_requests": 2}, {"most_bytes": 250}])
@@ -73,5 +82,66 @@ def test_the_queue_is_bounded(limit):
     bench.add("f"), bench.add("g")
     with pytest.raises(Refusal, match="queue is full"):
         bench.add("f")
-    bench.scheduler.take()
+    bench.take()
     bench.add("f")
+
+
+def test_callers_who_have_left_make_room():
+    bench = Bench(most_requests=2)
+    gone, waiting = bench.add("g"), bench.add("f")
+    gone.caller.cancel()
+    later = bench.add("f")
+    assert bench.take().tickets == [waiting, later]
+    assert (bench.take(), bench.scheduler.requests, bench.scheduler.bytes) == (None, 0, 0)
+
+
+@pytest.mark.parametrize("single", ["f", "g"])
+def test_a_backlog_of_bulk_delays_a_single_request_by_one_batch(single):
+    bench = Bench()
+    for _ in range(100):
+        bench.add("f", bytes(10_000), "binary")
+    for _ in range(5):
+        running = bench.take()
+        ticket = bench.add(single)
+        bench.spend(running, 0.25)
+        batch = bench.take()
+        assert batch.tickets == [ticket]
+        bench.spend(batch, 0.001)
+
+
+def test_busy_functions_share_time_equally_whatever_came_before():
+    bench, seconds, spent = Bench(), {"slow": 0.2, "quick": 0.01}, {"slow": 0, "quick": 0}
+    for _ in range(50):
+        bench.add("slow")
+        bench.spend(bench.take(), 1)
+    bench.add("slow"), bench.add("quick")
+    for _ in range(1000):
+        target = (batch := bench.take()).lane.target
+        bench.add(target)
+        bench.spend(batch, seconds[target])
+        spent[target] += seconds[target]
+    assert spent["slow"] == pytest.approx(spent["quick"], abs=1.3)
+
+
+def test_a_paused_batch_takes_turns_and_still_counts_as_queued():
+    bench = Bench()
+    bench.add("f", bytes(10_000), "binary")
+    long = bench.take()
+    for progress in range(1, 4):
+        bench.spend(long, 0.25, progress)
+        assert (bench.scheduler.requests, bench.scheduler.bytes) == (1, 10_000)
+        single = bench.add("f")
+        assert bench.take().tickets == [single]
+        assert bench.take() is long
+    assert (bench.scheduler.requests, bench.scheduler.bytes) == (0, 0)
+
+
+def test_a_worker_holds_few_paused_batches_and_gives_them_back():
+    bench = Bench()
+    tickets = [bench.add(f"f{n}", bytes(10_000), "binary") for n in range(2 * MOST_PAUSED)]
+    for _ in range(100):
+        bench.spend(bench.take(), 0.25, progress=1)
+    assert len(bench.paused) == MOST_PAUSED
+    bench.scheduler.put_back_paused(bench.paused)
+    assert {batch.tickets[0].id for batch in iter(bench.take, None)} == {ticket.id for ticket in tickets}
+    assert (bench.scheduler.requests, bench.scheduler.bytes) == (0, 0)

@@ -8,7 +8,7 @@ from abreast_server.settings import Settings
 
 
 def test_the_docs_list_every_setting_and_error_code():
-    manual, protocol = ((ROOT / "docs" / name).read_text() for name in ("server.md", "protocol.md"))
+    manual, protocol = ((ROOT / "docs" / name).read_text() for name in ("settings.md", "protocol.md"))
     for name, field in Settings.model_fields.items():
         default = "" if field.default in (None, []) else field.default
         assert f"| `--{name.replace('_', '-')}` | {default} | {field.description} |" in manual

@@ -1,19 +1,24 @@
 import os
+import re
 import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tests.servers import ROOT, SERVE, environment, is_running, running, serve, wait_until
+from tests.servers import ROOT, SERVE, environment, is_running, post, running, serve, wait_until
 
 from abreast import submit
+from abreast.wire import parts as wire
+from abreast.wire.arrays import as_ndarrays
 
 APPS = ROOT / "tests/server/apps"
 
 
 @pytest.fixture(scope="module")
 def faulty():
-    with serve(APPS / "faulty.py", "--run-seconds", 1.5, "--queue-requests", 8) as server:
+    with serve(APPS / "faulty.py", "--workers", 1, "--run-seconds", 2, "--queue-requests", 8) as server:
         server.offset = server.call("shift", number=0, order="work").json()["result"]
         yield server
 
@@ -35,10 +40,67 @@ def send(server, orders, meanwhile=lambda: None):
 
 @pytest.mark.parametrize(
     ("order", "outcome"),
-    [("die", (500, "worker_died")), ("hang", (504, "run_time_limit")), ("exhaust", (500, "out_of_memory"))],
+    [
+        ("die", (500, "worker_died")),
+        ("poison", (500, "worker_died")),
+        ("hang", (504, "run_time_limit")),
+        ("exhaust", (500, "out_of_memory")),
+    ],
 )
 def test_a_harmful_example_fails_alone(faulty, order, outcome):
     assert send(faulty, ["work", order, "work"]) == ["ok", outcome, "ok"]
+
+
+def bulk(server, orders):
+    body = wire.encode(wire.pack((float(number), order) for number, order in enumerate(orders)))
+    outcomes = wire.unpack(
+        wire.decode(server.http.post("/v1/batches/shift", content=body).content), as_ndarrays
+    )
+    for number, outcome in enumerate(outcomes):
+        assert type(outcome) is wire.Failure or outcome == pytest.approx(number + server.offset)
+    return [outcome.code if type(outcome) is wire.Failure else "ok" for outcome in outcomes]
+
+
+def test_an_example_that_kills_its_worker_is_found_within_one_request(faulty):
+    restarts = faulty.metric("abreast_worker_restarts_total", function="shift")
+    assert (
+        bulk(faulty, ["work"] * 70 + ["die"] + ["work"] * 29) == ["ok"] * 70 + ["worker_died"] + ["ok"] * 29
+    )
+    assert faulty.metric("abreast_worker_restarts_total", function="shift") == restarts + 3
+
+
+def test_a_long_request_outlasts_the_run_limit_and_lets_others_in(faulty):
+    assert send(faulty, ["work"]) == ["ok"]  # the worker is up
+    with ThreadPoolExecutor() as threads:
+        long = threads.submit(bulk, faulty, ["say begun", *["plod"] * 800, "say ended"])
+        faulty.wait_for_log("say begun")
+        assert faulty.call("shift", number=1, order="say between").is_success
+        assert long.result() == ["ok"] * 802
+    assert re.findall("say (begun|between|ended)", faulty.log()) == ["begun", "between", "ended"]
+
+
+@pytest.mark.parametrize("headers", [[], ["Connection: close"]], ids=["shortcut", "ASGI"])
+def test_work_for_a_caller_who_has_left_is_dropped(faulty, headers):
+    request = post("/v1/functions/shift", b'{"number": 1, "order": "say unwanted"}', *headers)
+    with (
+        faulty.held_up("shift", number=0, order="dawdle"),
+        socket.create_connection(faulty.address) as caller,
+    ):
+        caller.sendall(request)
+        caller.shutdown(socket.SHUT_WR)
+        assert caller.recv(1) == b""
+    assert faulty.call("shift", number=0, order="work").is_success
+    assert "unwanted" not in faulty.log()
+
+
+def test_a_long_request_stops_when_its_deadline_passes(faulty):
+    body = wire.encode(wire.pack((0.0, order) for order in [*["plod"] * 2000, "say too late"]))
+    reply = faulty.http.post("/v1/batches/shift", content=body, headers={"abreast-timeout": "0.2"})
+    assert reply.json()["error"]["code"] == "deadline"
+    wait_until(lambda: not faulty.metric("abreast_queued_requests"))
+    assert bulk(faulty, ["work"] * 2) == ["ok"] * 2
+    assert "too late" not in faulty.log()
+    assert faulty.metric("abreast_errors_total", function="shift", code="deadline") == 1
 
 
 def test_killing_the_worker_loses_no_request(faulty):

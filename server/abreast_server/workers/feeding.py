@@ -1,6 +1,7 @@
 """Feeds workers from one queue, and decides who is at fault when one of them is lost."""
 
 import asyncio
+import math
 import time
 
 from abreast_server.blobs import BlobStore
@@ -13,6 +14,26 @@ from abreast_server.workers.process import Worker
 from abreast_server.workers.reporting import Reporter
 
 MOST_CULPRITS = 8  # in one request; each costs a worker
+
+
+class _Alarm:
+    """Cancels the current task once `due` has passed. Setting that is cheaper than a timer for each batch."""
+
+    def __init__(self, longest_wait: float) -> None:
+        self.due, self.rang = math.inf, False
+        self._longest_wait, self._task = longest_wait, asyncio.current_task()
+        self._check()
+
+    def stop(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        left = self.due - time.monotonic()
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(min(left, self._longest_wait), self._check)
+        elif self._task:
+            self.rang = True
+            self._task.cancel()
 
 
 class Feeder:
@@ -37,6 +58,7 @@ class Feeder:
         """Runs batches until the worker is lost in one, and returns the reason."""
         loop = asyncio.get_running_loop()
         paused: list[Batch] = []
+        alarm = _Alarm(self._run_seconds)
         try:
             while True:
                 while (batch := self.scheduler.take(paused)) is None:
@@ -45,17 +67,19 @@ class Feeder:
                 if self._idle and self.scheduler.requests:
                     self._wake()
                 try:
-                    async with asyncio.timeout(self._run_seconds):
-                        outcome = await self._run(worker, batch)
-                except TimeoutError:
-                    return self._blame(batch, "run_time_limit")
-                except BaseException:  # cancelled too, as when the worker's end is noticed first
-                    return self._blame(batch, "worker_died")
+                    alarm.due = batch.began + self._run_seconds
+                    outcome = await self._run(worker, batch)
+                    alarm.due = math.inf
+                except BaseException:  # cancelled too: by the alarm, or as the worker's end is noticed
+                    return self._blame(batch, "run_time_limit" if alarm.rang else "worker_died")
                 waited = batch.began - batch.tickets[0].arrived if batch.progress is None else None
                 seconds = self.scheduler.ran(batch, outcome.progress, paused)
-                # The worker gets its next batch first, and runs it while these replies are written.
-                loop.call_soon(self._deliver, batch, outcome, waited, seconds)
+                if self.scheduler.requests:  # the worker runs its next batch while these replies are written
+                    loop.call_soon(self._deliver, batch, outcome, waited, seconds)
+                else:
+                    self._deliver(batch, outcome, waited, seconds)
         finally:
+            alarm.stop()
             self.scheduler.put_back_paused(paused)
             self._wake()
 

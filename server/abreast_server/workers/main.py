@@ -3,10 +3,12 @@
 import contextlib
 import os
 import resource
+import select
 import signal
 import socket
 import sys
 import threading
+import time
 import traceback
 from io import BufferedReader
 from pathlib import Path
@@ -15,8 +17,14 @@ import msgspec
 
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, frame
 
+# Waking a sleeping core takes longer than a small batch does, and the next batch is often this near.
+_AWAKE_SECONDS = 0.0002
+
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
+    # Ctrl+C must reach the front alone, which then drains. Not a session: Linux shares the cores between
+    # sessions first, which would give this worker's compiler as much as the front.
+    os.setpgid(0, 0)
     for fd in (channel_fd, lifeline_fd):
         os.set_inheritable(fd, False)
     threading.Thread(target=_end_with_front, args=(lifeline_fd,), daemon=True).start()
@@ -35,8 +43,13 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         return
     channel.sendall(hello)
     decode = msgspec.msgpack.Decoder(Work).decode
+    arrivals = select.poll()
+    arrivals.register(channel, select.POLLIN)
     while True:
         channel.sendall(frame(executor.run(decode(_read_message(incoming)))))
+        awake_until = time.perf_counter() + _AWAKE_SECONDS
+        while not arrivals.poll(0) and time.perf_counter() < awake_until:
+            os.sched_yield()
 
 
 def _limit_memory(assignment: Assignment) -> None:

@@ -6,13 +6,13 @@ import os
 import signal
 import socket
 import sys
-from typing import Protocol
+from typing import Protocol, cast
 
 import msgspec
 
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Outcome, Work, frame
 
-_READ_AHEAD_BYTES = 64 << 20
+_SOCKET_BYTES = 4 << 20
 _SECRETS = ("ABREAST_API_KEY", "ABREAST_SSL_KEYFILE_PASSWORD")
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
@@ -41,26 +41,26 @@ class ProcessWorker:
 
     async def start(self) -> Hello:
         channel, their_channel = socket.socketpair()
+        for end in (channel, their_channel):  # fewer trips for a batch of images; the kernel may grant less
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         # Nothing is sent on the lifeline. It closes however the front ends, and the worker then exits.
         lifeline, their_lifeline = socket.socketpair()
         self._sockets.enter_context(lifeline)
         with their_channel, their_lifeline:
-            self._reader, self._writer = await asyncio.open_unix_connection(
-                sock=channel, limit=_READ_AHEAD_BYTES
-            )
-            self._sockets.callback(self._writer.transport.abort)
+            loop = asyncio.get_running_loop()
+            transport, self._channel = await loop.create_unix_connection(_Channel, sock=channel)
+            self._sockets.callback(transport.abort)
             inherited = their_channel.fileno(), their_lifeline.fileno()
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-u", "-m", "abreast_server.workers.main", *map(str, inherited)),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=inherited,
                 env=_environment(self._assignment.threads),
-                start_new_session=True,  # Ctrl+C must reach the front alone, which then drains
             )
-        return msgspec.msgpack.decode(await self._exchange(self._assignment), type=Hello)
+        return msgspec.msgpack.decode(await self._channel.exchange(self._assignment), type=Hello)
 
     async def run(self, work: Work) -> Outcome:
-        return _decode_outcome(await self._exchange(work))
+        return _decode_outcome(await self._channel.exchange(work))
 
     async def ended(self) -> str:
         assert self._process, "the worker has not started"
@@ -73,15 +73,40 @@ class ProcessWorker:
             # The whole group: compilers and whatever else the worker has started.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):
+                self._process.kill()  # in case it has yet to make its group
             await self._process.wait()
 
-    async def _exchange(self, message: msgspec.Struct) -> bytes:
-        try:
-            self._writer.write(frame(message))
-            (size,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
-            return await self._reader.readexactly(size)
-        except (asyncio.IncompleteReadError, ConnectionError, RuntimeError):  # uvloop's, once it has closed
-            raise WorkerLost from None
+
+class _Channel(asyncio.Protocol):
+    """Sends a message and gets one back, with one wake-up where a stream would take two."""
+
+    def __init__(self) -> None:
+        self._received = bytearray()
+        self._answer: asyncio.Future[memoryview] | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._loop = asyncio.get_running_loop()
+
+    def exchange(self, message: msgspec.Struct) -> asyncio.Future[memoryview]:
+        if self._transport.is_closing():
+            raise WorkerLost
+        self._answer = self._loop.create_future()
+        self._transport.write(frame(message))
+        return self._answer
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        if len(received) >= LENGTH.size and len(received) == LENGTH.size + LENGTH.unpack_from(received)[0]:
+            self._received = bytearray()
+            if self._answer and not self._answer.done():
+                self._answer.set_result(memoryview(received)[LENGTH.size :])
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._answer and not self._answer.done():
+            self._answer.set_exception(WorkerLost())
 
 
 def _environment(threads: int) -> dict[str, str]:
