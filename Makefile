@@ -2,11 +2,29 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers/.ready
+COMPOSE ?= build/compose/bin/docker-compose
+TORCH ?= 2.11.0
+TORCH_VENV ?= .venv-torch-$(TORCH)
 
-.PHONY: test lint opinfo demo bench bench-serve soak browser-test bench-plans gpu-check
+.PHONY: test lint opinfo demo bench bench-serve bench-jobs soak browser-test bench-plans gpu-check
+.PHONY: test-torch install-check image-check
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-torch:
+	$(PYTHON) -m venv $(TORCH_VENV)
+	sed 's/^torch==.*/torch==$(TORCH)/' requirements-dev.txt > $(TORCH_VENV)/requirements.txt
+	$(TORCH_VENV)/bin/pip install --quiet -r $(TORCH_VENV)/requirements.txt -e .
+	$(TORCH_VENV)/bin/pytest -q -n 2 --dist loadfile $(TESTS)
+
+install-check: $(READY)
+	$(BIN)/pytest -q tests/deployment/install.py
+
+# Needs root, on Debian or Ubuntu.
+image-check: $(READY) build/base $(filter build/%,$(COMPOSE))
+	command -v buildah || { apt-get update && apt-get install -y buildah; }
+	COMPOSE='$(COMPOSE)' BASE_FOLDER=build/base $(BIN)/pytest -q tests/deployment/image.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -25,7 +43,10 @@ bench: $(READY)
 
 bench-serve: $(PEERS)
 	command -v wrk || { apt-get update && apt-get install -y wrk; }
-	.venv-peers/bin/python -m benchmarks.serving --chart docs/serving.svg
+	$(BIN)/python -m benchmarks.serving --chart docs/serving.svg
+
+bench-jobs: $(PEERS)
+	$(BIN)/python -m benchmarks.jobs
 
 soak: $(READY)
 	$(BIN)/python -m tests.server.soak
@@ -58,3 +79,12 @@ $(PEERS): $(READY) benchmarks/peers.txt
 		> "$$(.venv-peers/bin/python -c 'import site; print(site.getsitepackages()[0])')/pinned.pth"
 	.venv-peers/bin/pip install --quiet -r benchmarks/peers.txt
 	touch $@
+
+build/base:
+	command -v debootstrap || { apt-get update && apt-get install -y debootstrap debian-archive-keyring; }
+	rm -rf $@.part
+	debootstrap --force-check-gpg --variant=minbase bookworm $@.part
+	mv $@.part $@
+
+build/compose/bin/docker-compose:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/build/compose" --channel conda-forge docker-compose

@@ -10,6 +10,12 @@ import numpy as np
 from abreast.wire.arrays import is_array, is_tensor
 
 CHUNK_BYTES = 8 << 20
+_PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
+
+# A chunk waits for an iterator to fill it, in spells that grow with its size, while examples keep coming.
+_SPELLS = 10
+_SHORTEST_SPELL = 0.002
+_SPELL_PER_EXAMPLE = 2e-6
 
 
 class Source(Protocol):
@@ -86,8 +92,12 @@ class _Stream:
                 return []
             self._room = min(most, _fitting(self._ready[0]))
             self._changed.notify_all()
-            # Briefly, so that an iterator that can keep up fills the chunk.
-            self._changed.wait_for(lambda: len(self._ready) >= self._room or self._ended, timeout=0.005)
+            spell = max(_SHORTEST_SPELL, self._room * _SPELL_PER_EXAMPLE)
+            for _ in range(_SPELLS):
+                had = len(self._ready)
+                self._changed.wait_for(lambda: len(self._ready) >= self._room or self._ended, spell)
+                if len(self._ready) == had:
+                    break
             self._changed.notify_all()
             return [self._ready.popleft() for _ in range(min(len(self._ready), self._room))]
 
@@ -99,7 +109,7 @@ class _Stream:
     def _read(self, examples: Iterator[Any]) -> None:
         try:
             for example in examples:
-                self._ready.append(_copy(example))  # an iterator may refill one buffer for every example
+                self._ready.append(copy_of(example))  # an iterator may refill one buffer for every example
                 if not 1 < len(self._ready) < self._room:
                     with self._changed:
                         self._changed.notify_all()
@@ -111,13 +121,15 @@ class _Stream:
         self.close()
 
 
-def _copy(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
+    if type(value) in _PLAIN:
+        return value
     if type(value) in (tuple, list):
-        return type(value)(map(_copy, value))
+        return type(value)(value if _PLAIN.issuperset(map(type, value)) else map(copy_of, value))
     if type(value) is dict:
-        return {key: _copy(child) for key, child in value.items()}
+        return {key: copy_of(child) for key, child in value.items()}
     if is_tensor(value):
-        return value.detach().clone()
+        return (value.detach() if value.requires_grad else value).clone()
     return value.copy() if isinstance(value, np.ndarray | bytearray) else value
 
 

@@ -30,7 +30,8 @@ class Pipeline:
         self._changed = threading.Condition()
         self._finished: dict[int, list[Any]] = {}  # by the index of the chunk's first example
         self._taken = 0
-        self._ahead = 0
+        self._ahead = 0  # chunks that have been taken and not read
+        self._read = 0  # examples
         self._error: BaseException | None = None
         self._running = target.concurrency
         self._threads = [
@@ -56,6 +57,7 @@ class Pipeline:
             if ready():
                 start = next(iter(self._finished)) if start is None else start
                 self._ahead -= 1
+                self._read += len(self._finished[start])
                 self._changed.notify_all()
                 return start, self._finished.pop(start)
             if self._error:
@@ -92,13 +94,15 @@ class Pipeline:
             self._changed.notify_all()
 
     def _has_room(self) -> bool:
-        return self._ahead < CHUNKS_AHEAD or not self.bounded
+        few = self._ahead < CHUNKS_AHEAD and self._taken - self._read < CHUNKS_AHEAD * LARGEST_CHUNK
+        return few or not self.bounded
 
     def _run_chunk(self, target: Target) -> bool:
         with self._taking:
             with self._changed:
                 self._changed.wait_for(lambda: self._has_room() or self._error or self.cancelled())
-            if self._error or self.cancelled() or not len(examples := self._source.take(self._budget.size)):
+            size = target.chunk_size(self._budget.size)
+            if self._error or self.cancelled() or not len(examples := self._source.take(size)):
                 return False
             with self._changed:
                 self._ahead += 1

@@ -4,14 +4,62 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch.overrides import TorchFunctionMode
+
+from abreast.jobs.inputs import CHUNK_BYTES, copy_of
+from abreast.targets import Target
 from abreast_engine.planning.plan import Plan
 
+LARGEST_EAGER_CHUNK = 1 << 17
+_SAMPLE_ONE_IN = 256
+_MOST_SAMPLES = 8
 
-class LocalPlan:
+
+class LocalPlan(Target):
+    """Eager vmap pays for each op and each split once per batch, whatever the batch's size.
+
+    For a loop that stops on its data, that is seconds, which no budget of time can cut. So on that tier
+    a chunk is as large as keeps the batch's tensors small, and one example goes first to find the tier.
+    """
+
     concurrency = 1
 
     def __init__(self, fn: Callable[..., Any], device: Any, tier: Any) -> None:
         self._plan = Plan(fn, device=device, tier=tier, follow_weights=False)
+        self._has_run = False
+        self._eager_chunk: int | None = None
+
+    def chunk_size(self, budgeted: int) -> int:
+        return max(budgeted, self._eager_chunk or 0) if self._has_run else 1
 
     def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
-        return self._plan.map(examples, return_exceptions=True)
+        size = len(examples)
+        if self._eager_chunk and size > _SAMPLE_ONE_IN:  # these may need more than earlier examples did
+            self._eager_chunk = self._fitting(examples)
+            size = max(self._eager_chunk, _SAMPLE_ONE_IN)
+        outcomes: list[Any] = []
+        while len(outcomes) < len(examples) and not stop.is_set():
+            outcomes += self._plan.map(examples[len(outcomes) :][:size], return_exceptions=True)
+        self._has_run = True
+        self._eager_chunk = (
+            (self._eager_chunk or self._fitting(examples)) if self._plan.tier == "vmap" else None
+        )
+        return outcomes
+
+    def _fitting(self, examples: Sequence[Any]) -> int:
+        with _LargestTensor() as seen:
+            for example in examples[:: max(len(examples) // _MOST_SAMPLES, _SAMPLE_ONE_IN)]:
+                self._plan.map([copy_of(example)], return_exceptions=True)  # alone, it is a direct call
+        return min(max(CHUNK_BYTES // seen.bytes, 1), LARGEST_EAGER_CHUNK)
+
+
+class _LargestTensor(TorchFunctionMode):
+    bytes = 1
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        for each in result if isinstance(result, tuple) else (result,):
+            if isinstance(each, torch.Tensor):
+                self.bytes = max(self.bytes, each.numel() * each.element_size())
+        return result

@@ -9,6 +9,7 @@ import numpy as np
 
 from abreast.connection import Connection
 from abreast.errors import exception_for
+from abreast.targets import Target
 from abreast.wire import parts as wire
 from abreast.wire.arrays import as_ndarrays, as_tensors, is_array, is_tensor
 from abreast.wire.nests import flatten
@@ -19,7 +20,7 @@ def route_to(name: str) -> str:
     return f"/v1/batches/{urllib.parse.quote(name, safe='')}"
 
 
-class ServedFunction:
+class ServedFunction(Target):
     concurrency = 3
 
     def __init__(self, connection: Connection, name: str) -> None:

@@ -11,9 +11,10 @@ import numpy as np
 
 from abreast.connection import Connection
 from abreast.errors import exception_for
+from abreast.targets import Target
 from abreast.targets.uploading import Delivery
 from abreast.wire import parts as wire
-from abreast.wire.arrays import Array, is_array
+from abreast.wire.arrays import Array, collector_paused
 from abreast.wire.parts import Part, Rows
 from abreast_engine.errors import CaptureError
 from abreast_engine.planning import direct, stacking
@@ -42,7 +43,7 @@ class _Chunk:
     direct: list[int] = field(default_factory=list)  # rows to call the function on, here
 
 
-class RemoteProgram:
+class RemoteProgram(Target):
     concurrency = 3
 
     def __init__(self, connection: Connection, fn: Callable[..., Any]) -> None:
@@ -52,8 +53,7 @@ class RemoteProgram:
         self._uploading = threading.Lock()  # one for all paths, which share their weights
 
     def run(self, examples: Any, stop: threading.Event) -> list[Any]:
-        is_stacked = is_array(examples) and (examples.ndim > 1 or not isinstance(examples, np.ndarray))
-        batch = stacking.Stacked((examples,)) if is_stacked else stacking.Listed(examples)
+        batch = stacking.gathered(examples)
         chunk = _Chunk(batch, outcomes={row: _unsendable() for row in batch.unstackable})
         waiting = [_Waiting(outline, block) for outline, blocks in batch.blocks.items() for block in blocks]
         while waiting:
@@ -67,7 +67,8 @@ class RemoteProgram:
         for row in sorted(chunk.direct):
             outcome = direct.call_directly(self._paths.snapshot.fn, batch.arguments(row), None, True)
             chunk.outcomes[row] = outcome.error if type(outcome) is direct.Failure else outcome
-        return stacking.listed(chunk.results, chunk.outcomes, batch.size)
+        with collector_paused():
+            return stacking.listed(chunk.results, chunk.outcomes, batch.size)
 
     def _choose_path(self, waiting: _Waiting, chunk: _Chunk) -> Path | None:
         """The block follows its first example; the guards will catch those that differ."""

@@ -1,8 +1,10 @@
 """A tensor or NumPy array as raw little-endian bytes."""
 
+import contextlib
+import gc
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -112,8 +114,20 @@ def as_tensors(column: Array) -> Sequence[Any]:
     """One tensor per row. Each owns its memory: a view would keep its batch-mates' data."""
     import torch
 
-    rows: list[torch.Tensor] = torch.ops.aten.unbind_copy.int(column.tensor())
-    return rows
+    with collector_paused():
+        return torch.unbind_copy(column.tensor())
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making thousands of tensors. They hold no cycles, and searching them for some doubles their cost."""
+    if running := gc.isenabled():
+        gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
 
 
 def as_ndarrays(column: Array) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from abreast.connection import Connection
 from abreast.jobs.pipeline import Pipeline
 from abreast.jobs.progress import ProgressBar
+from abreast.targets import Target
 from abreast.targets.named import ServedFunction, route_to
 from abreast.wire import parts as wire
 from abreast.wire.parts import Failure
@@ -21,7 +22,7 @@ _FAILURES_SHOWN = 10
 _NOT_JSON_LINES = (".npy", ".npz", ".safetensors", ".pt", ".csv", ".parquet")
 
 
-class _Recording:
+class _Recording(Target):
     """A served function as a job's target. Each outcome is a record, and for a failure its report."""
 
     concurrency = ServedFunction.concurrency
