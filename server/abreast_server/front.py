@@ -31,7 +31,8 @@ class Front:
         self._submitted = self._pool(None)
         if app is not None:
             self._served = self._pool(app)
-            self._served.start()
+        if first := self._first_pool():
+            first.start()
         try:
             yield
         finally:
@@ -42,8 +43,8 @@ class Front:
 
     async def started(self) -> None:
         """Waits until every function has answered its example. Raises StartError if the app cannot load."""
-        if self._served:
-            await self._served.started()
+        if first := self._first_pool():
+            await first.started()
 
     @property
     def functions(self) -> dict[str, FunctionInfo]:
@@ -51,7 +52,7 @@ class Front:
 
     @property
     def ready(self) -> bool:
-        return self._served.alive > 0 if self._served else self._submitted is not None
+        return first.alive > 0 if (first := self._first_pool()) else self._submitted is not None
 
     def admit(self, target: str, ticket: Ticket, program: bool = False) -> None:
         """Queues a request for a function's name or a program's digest, or raises Refusal.
@@ -86,6 +87,10 @@ class Front:
     def require_programs(self) -> None:
         if not self.settings.programs:
             raise Refusal("forbidden", "this server runs no submitted functions: call a served one by name")
+
+    def _first_pool(self) -> Pool | None:
+        """The one that starts with the server. Only a worker can tell whether there is a GPU."""
+        return self._served or (self._submitted if self.settings.device == "cuda" else None)
 
     def _count(self, target: str, code: str) -> None:
         self.metrics.errors.labels(target if target in self.functions else SUBMITTED, code).inc()

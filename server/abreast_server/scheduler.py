@@ -20,6 +20,9 @@ FIRST_BUDGET = 4 << 10
 LARGEST_BUDGET = 32 << 20
 SINGLE_CODECS = frozenset({"json", "untyped"})
 MOST_PAUSED = 8  # at one worker, which holds each one's examples and results
+LINGER_SECONDS = 0.002
+_LONG_TURN_SECONDS = 10 * LINGER_SECONDS
+_LINGER_PRICE = 4  # a worker's idle time costs a lane more than its work does
 _LANES_KEPT = 1024
 _PURGE_SECONDS = 0.1
 
@@ -54,6 +57,7 @@ class Lane:
     target: str
     bulk: bool
     served: float = 0.0  # seconds, on the scheduler's virtual clock
+    last_turn: float = 0.0  # seconds
     budget: Budget = field(default_factory=lambda: Budget(FIRST_BUDGET, LARGEST_BUDGET))
     queue: deque[Ticket] = field(default_factory=deque)
 
@@ -120,6 +124,7 @@ class Scheduler:
     def ran(self, batch: Batch, progress: int | None, paused: list[Batch]) -> float:
         """Charges a slice, and returns its seconds. With `progress`, more of the batch is left."""
         seconds = self._clock() - batch.began
+        batch.lane.last_turn = seconds
         batch.seconds += seconds
         batch.served += seconds
         if batch.progress is None:
@@ -131,6 +136,21 @@ class Scheduler:
         elif not batch.tickets[0].suspect:
             batch.lane.budget.record(batch.bytes + REQUEST_COST * len(batch.tickets), batch.seconds)
         return seconds
+
+    def should_linger(self, lane: Lane, paused: list[Batch]) -> bool:
+        """Whether to hold a long turn back a moment for the callers of `lane`, who have just been answered.
+
+        Otherwise callers who wait for each reply would get one quick batch for each slow one of another lane.
+        """
+        if lane.queue or not self.requests:
+            return False
+        rivals = [(each.served, each.last_turn) for each in self._waiting]
+        rivals += [(each.served, each.lane.last_turn) for each in paused]
+        served, turn = min(rivals, default=(0.0, 0.0))
+        return served > lane.served and turn > max(_LONG_TURN_SECONDS, 4 * lane.last_turn)
+
+    def lingered(self, lane: Lane, since: float) -> None:
+        lane.served += _LINGER_PRICE * (self._clock() - since)
 
     def put_back(self, batch: Batch) -> None:
         """Returns the requests of a batch that was running to the head of their lane."""

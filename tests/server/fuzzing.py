@@ -1,6 +1,6 @@
 """Makes damaged bodies and programs. As a command, it tries odd arguments on the ops that programs may use:
 
-    python -m tests.server.fuzzing [CALLS PER OP] [PART OF A NAME]
+    python -m tests.server.fuzzing [CALLS PER OP] [PATTERN OF NAMES]
 
 It lists the calls that crash, hang, or give results that depend on what was in fresh memory. Needs glibc.
 """
@@ -10,6 +10,7 @@ import ctypes
 import mmap
 import os
 import random
+import re
 import resource
 import signal
 import sys
@@ -95,7 +96,7 @@ def try_op(op, calls, note):
             for k, v in arguments.items()
         }
         note[:] = " ".join(repr(brief).split()).encode().ljust(len(note))[: len(note)]
-        signal.alarm(3)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.5)
         with contextlib.suppress(Exception):
             if results_with_fresh_memory_of(1, op, arguments) != results_with_fresh_memory_of(
                 170, op, arguments
@@ -108,7 +109,7 @@ def main(calls="300", part=""):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     note = mmap.mmap(-1, 700)
-    for op in [op for op, known in ENTRIES.items() if known.allowed and part in str(op)]:
+    for op in [op for op, known in ENTRIES.items() if known.allowed and re.search(part, str(op))]:
         if not (child := os.fork()):
             os._exit(try_op(op, int(calls), note))
         if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):

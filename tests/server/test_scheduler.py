@@ -145,3 +145,21 @@ def test_a_worker_holds_few_paused_batches_and_gives_them_back():
     bench.scheduler.put_back_paused(bench.paused)
     assert {batch.tickets[0].id for batch in iter(bench.take, None)} == {ticket.id for ticket in tickets}
     assert (bench.scheduler.requests, bench.scheduler.bytes) == (0, 0)
+
+
+def test_callers_who_wait_for_each_reply_get_their_share_beside_a_slow_function():
+    bench = Bench()
+    bench.add("slow")
+    slow = bench.take()
+    bench.add("slow"), bench.add("quick")
+    bench.spend(slow, 0.2)
+    turns = 0
+    while (batch := bench.take()).lane.target == "quick":
+        turns += 1
+        bench.spend(batch, 0.001)
+        if bench.scheduler.should_linger(batch.lane, bench.paused):
+            bench.add("quick")
+            bench.scheduler.lingered(batch.lane, since=bench.now - 0.00025)
+    assert turns == pytest.approx(100, abs=2)
+    bench.spend(batch, 0.2)
+    assert not bench.scheduler.should_linger(batch.lane, bench.paused)

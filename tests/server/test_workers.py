@@ -140,6 +140,13 @@ def test_an_app_that_fails_to_load_exits_with_its_traceback(tmp_path):
     assert 'app.py", line 2' in ended.stderr
 
 
+def test_a_server_told_to_use_cuda_exits_if_there_is_none():
+    command, hidden = [*SERVE, "--device", "cuda", "--port", "0"], environment(CUDA_VISIBLE_DEVICES="")
+    ended = subprocess.run(command, capture_output=True, text=True, env=hidden, timeout=90)
+    assert ended.returncode == 1
+    assert ended.stderr == "abreast: cannot start: the device is set to cuda, but torch finds no GPU\n"
+
+
 def test_a_worker_with_other_weights_is_refused(tmp_path):
     (tmp_path / "app.py").write_text(
         "import os, torch, abreast_server\n"

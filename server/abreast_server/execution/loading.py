@@ -20,7 +20,7 @@ def choose_device(assignment: Assignment) -> int:
     gpus = 0 if assignment.device == "cpu" else torch.cuda.device_count()
     if not gpus:
         if assignment.device == "cuda":
-            raise RuntimeError("the device is set to cuda, but torch finds no GPU")
+            raise SystemExit("the device is set to cuda, but torch finds no GPU")
         return 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
     os.environ["CUDA_VISIBLE_DEVICES"] = visible[assignment.index % gpus]

@@ -49,7 +49,7 @@ function draw({ figure, values }) {
     return Number.isFinite(value) ? `${move}${x} ${100 - (100 * value) / (peak || 1)}h0` : "";
   });
   figure.querySelector("path").setAttribute("d", steps.join(""));
-  figure.querySelector("output").textContent = shown(values.at(-1));
+  figure.querySelector(".now").textContent = shown(values.at(-1));
   figure.querySelector("small").textContent = `Peak ${shown(peak)} in the last 2 minutes`;
 }
 

@@ -7,7 +7,7 @@ import time
 from abreast_server.blobs import BlobStore
 from abreast_server.metrics import SUBMITTED, Metrics
 from abreast_server.replies import Reply, error_reply, missing_reply
-from abreast_server.scheduler import SINGLE_CODECS, Batch, Scheduler, Ticket
+from abreast_server.scheduler import LINGER_SECONDS, SINGLE_CODECS, Batch, Lane, Scheduler, Ticket
 from abreast_server.settings import Settings
 from abreast_server.workers.messages import FunctionInfo, Outcome, Work
 from abreast_server.workers.process import Worker
@@ -78,10 +78,22 @@ class Feeder:
                     loop.call_soon(self._deliver, batch, outcome, waited, seconds)
                 else:
                     self._deliver(batch, outcome, waited, seconds)
+                if outcome.progress is None and self.scheduler.should_linger(batch.lane, paused):
+                    await self._linger(batch.lane)
         finally:
             alarm.stop()
             self.scheduler.put_back_paused(paused)
             self._wake()
+
+    async def _linger(self, lane: Lane) -> None:
+        since, turn = time.monotonic(), asyncio.get_running_loop().create_future()
+        self._idle.append(turn)
+        try:
+            await asyncio.wait([turn], timeout=LINGER_SECONDS)
+        finally:
+            if turn in self._idle:
+                self._idle.remove(turn)
+        self.scheduler.lingered(lane, since)
 
     def _wake(self) -> None:
         """The worker that was busy last has the warmest caches."""

@@ -38,8 +38,9 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
 
         executor = Executor(assignment)
         hello = frame(executor.hello)
-    except BaseException:
-        channel.sendall(frame(Hello(error=traceback.format_exc())))
+    except BaseException as error:
+        explained = isinstance(error, SystemExit) and isinstance(error.code, str) and error.code
+        channel.sendall(frame(Hello(error=explained or traceback.format_exc())))
         return
     channel.sendall(hello)
     decode = msgspec.msgpack.Decoder(Work).decode

@@ -78,7 +78,7 @@ class Pool:
                 log.warning("replacing %s worker %d: %s", self._name, index, await self._keep_busy(worker))
                 continue
             except Exception as error:
-                if self._settled.is_set() or self._name == "submitted":
+                if self._settled.is_set() or self._feeder.scheduler.requests:  # else `started` raises it
                     log.error("%s worker %d cannot run: %s", self._name, index, error)
                 self._settle(error if isinstance(error, StartError) else StartError(repr(error)))
             finally:
