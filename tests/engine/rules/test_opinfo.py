@@ -12,7 +12,6 @@ FALLBACKS = {
     "cov",
     "nn.functional.linear_cross_entropy.chunked",
     "nn.functional.linear_cross_entropy.chunked_none",
-    "tensor_split",
 }
 GRADIENT_FALLBACKS = {
     "__getitem__",
@@ -20,6 +19,7 @@ GRADIENT_FALLBACKS = {
     "index_put",
     "nn.functional.embedding",
     "nn.functional.embedding_bag",
+    "nn.functional.one_hot",
 }
 
 
