@@ -10,6 +10,7 @@ from tests.servers import wait_until
 
 from abreast import Client, submit
 from abreast.jobs.pipeline import CHUNKS_AHEAD, LARGEST_CHUNK
+from abreast.targets.local import LocalPlan
 
 weight = torch.randn(6, 3)
 
@@ -73,7 +74,7 @@ def test_an_endless_job_runs_a_bounded_way_ahead_until_cancelled():
     counter = itertools.count()
     job = submit(torch.neg, map(torch.tensor, counter))
     assert [int(x) for x in itertools.islice(job, 50)] == [-n for n in range(50)]
-    wait_until(lambda: len(job._pipeline._finished) == CHUNKS_AHEAD)
+    wait_until(lambda: not job._pipeline._has_room())
     assert job.cancel()
     with pytest.raises(CancelledError):
         next(iter(job))
@@ -125,6 +126,29 @@ def test_a_job_of_known_length_finishes_unread():
     wait_until(job.done)
     assert not job.cancel()
     assert torch.equal(torch.stack(job.result()), -torch.arange(CHUNKS_AHEAD * LARGEST_CHUNK))
+
+
+def test_a_loop_that_stops_on_its_data_runs_in_a_few_large_chunks(monkeypatch):
+    def halvings(x):
+        count = 0
+        while x > 1:
+            x, count = x / 2, count + 1
+        return count, x
+
+    sizes, run = [], LocalPlan.run
+    monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
+    xs = 100 + 5000 * torch.rand(6000)
+    assert_same(submit(halvings, xs).result()[::20], loop(halvings, xs[::20]))
+    assert sizes == [1, 5999]
+
+
+def test_large_intermediate_tensors_keep_eager_chunks_small(monkeypatch):
+    sizes, run = [], LocalPlan.run
+    monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
+    xs = torch.rand(100)
+    job = submit(lambda x: (x + torch.zeros(1 << 17))[0], xs, tier="vmap")
+    assert_same(job.result(), list(xs))
+    assert sizes[:2] == [1, 32]
 
 
 def test_no_inputs_and_progress(capsys):

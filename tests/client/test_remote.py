@@ -56,6 +56,20 @@ def test_modules_lambdas_and_closures_run_as_programs(server):
     assert server.metric("abreast_batch_size_sum", function="(submitted)") - before >= 130
 
 
+def test_a_program_takes_arrays_text_and_an_example_that_cannot_travel(server):
+    def shift(x, how="up"):
+        return torch.from_numpy(x) + (1 if how == "up" else -1)
+
+    assert_obeys_the_law(server, shift, np.random.rand(40, 3))
+    assert_obeys_the_law(server, shift, [(np.random.rand(n), ["up", "down"][n % 2]) for n in range(2, 9)])
+    first, error = submit(torch.neg, [torch.ones(2), object()], server.url).result(return_exceptions=True)
+    assert (first.tolist(), type(error)) == ([-1, -1], TypeError)
+
+
+def test_a_program_selects_by_a_mask(server):
+    assert_obeys_the_law(server, lambda x: (x[x > 0], x[x < 0].sum()), torch.randn(100, 5))
+
+
 def test_a_program_follows_branches_and_keeps_errors_apart(server):
     table = torch.randn(5, 2)
 
@@ -82,12 +96,17 @@ def test_handles_and_the_async_client(server, monkeypatch):
     xs = torch.randn(50, 4)
     expected = loop(app.classify, xs)
 
+    async def arriving():
+        for x in xs:
+            yield x
+
     async def use():
         async with AsyncClient() as client:
             assert_same(await asyncio.gather(*(client.call("classify", x) for x in xs)), expected)
             handle = await client.register(app.classify, xs[0])
             assert_same(await (await client.submit(handle, xs)).result(), expected)
             assert_same([result async for result in await client.submit("classify", xs)], expected)
+            assert_same(await (await client.submit("classify", arriving())).result(), expected)
 
     asyncio.run(use())
 

@@ -71,3 +71,20 @@ def test_cutting_and_merging_keep_the_sequence(values, at):
     head, tail = wire.cut(wire.decode(wire.encode(wire.pack(values))), [at, len(values) - at])
     assert_same(wire.unpack(head, as_tensors), values[:at])
     assert_same(wire.unpack(wire.merge(head + tail), as_tensors), values)
+    parts, order = wire.pack_sorted(values)
+    assert_same(wire.unpack(parts, as_tensors), [values[n] for n in order or range(len(values))])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [torch.ones(2), torch.ones(2).double()],
+        [{"a": 1, "b": torch.ones(1)}, {"b": torch.zeros(1), "a": 2}],
+        [(1, torch.ones(1)), [1, torch.ones(1)]],
+        [[1, [2.0, True]], [1, [torch.ones(1), True]]],
+        [(1,), (1, 2)],
+    ],
+    ids=range(5),
+)
+def test_values_that_are_nearly_alike_stay_different(values):
+    assert_same(round_trip(values), values)

@@ -120,7 +120,7 @@ def as_tensors(column: Array) -> Sequence[Any]:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For making thousands of tensors. They hold no cycles, and searching them for some doubles their cost."""
+    """For making thousands of tensors: they hold no cycles, and the search for some doubles their cost."""
     if running := gc.isenabled():
         gc.disable()
     try:

@@ -1,0 +1,53 @@
+import functools
+import operator
+import re
+import subprocess
+
+import pytest
+import torch
+from tests.oracle import assert_same
+from tests.server.apps import everyday, interfaces
+from tests.server.apps.interfaces import Query, Weighting
+
+from abreast import Client
+
+
+def test_a_pydantic_model_comes_keyed_bare_or_from_the_client(server):
+    query = Query(text="some words", weighting=Weighting(scale=3))
+    expected = interfaces.answer(interfaces.rank(*interfaces.prepare(query))).model_dump()
+    with Client(server.url) as client:
+        assert_same(client.call("rank", query), expected)
+    for body in ({"query": query.model_dump()}, query.model_dump()):
+        found = server.call("rank", **body).json()["result"]
+        assert_same({**found, "log_score": float(found["log_score"])}, expected)
+
+
+def test_a_pydantic_model_refuses_by_its_own_rules(server):
+    reply = server.call("rank", text="words", weighting={"scale": -1})
+    assert reply.status_code == 422
+    assert reply.json()["error"]["message"] == "query.weighting.scale: Input should be greater than 0"
+
+
+def test_a_whole_float_is_an_integer_and_a_byte_order_mark_is_ignored(server):
+    reply = server.http.post("/v1/functions/look_up", content=b'\xef\xbb\xbf{"ids": [2.0], "scale": 1}')
+    assert_same(torch.tensor(reply.json()["result"]["rows"]), everyday.table[[2]])
+
+
+def test_the_docs_hold_real_schemas_whose_references_resolve(server):
+    reply = server.http.get("/openapi.json")
+    document = reply.json()
+    body = document["paths"]["/v1/functions/rank"]["post"]["requestBody"]["content"]["application/json"]
+    assert body["schema"]["properties"]["query"]["required"] == ["text"]
+    references = re.findall(r'"\$ref":"#/(.*?)"', reply.text)
+    assert "components/schemas/rank.request.Weighting" in references
+    for reference in references:
+        assert functools.reduce(operator.getitem, reference.split("/"), document)["type"] == "object"
+
+
+@pytest.mark.parametrize("name", ["classify", "byte_sum", "rank", "positives"])
+def test_the_curl_line_of_start_up_works(server, name):
+    (line,) = re.findall(rf"(?m)^  (curl .*/{name} .*)", server.log())
+    printed = subprocess.run(line, shell=True, capture_output=True, check=True, timeout=60).stdout
+    example = server.http.get(f"/v1/functions/{name}/example").json()
+    assert printed == server.call(name, **example).raise_for_status().content
+    assert re.search(rf"(?m)^{name}: tier (plan|vmap|loop)", server.log())
