@@ -13,6 +13,7 @@ _LIBRARY_FOLDERS = (
     *(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
     os.path.join(site.getusersitepackages(), ""),
     "<frozen",
+    "<eval_with_key",
 )
 
 
@@ -34,6 +35,10 @@ class CaptureError(EngineError):
 
 class ImpureError(CaptureError):
     """A function depends on more than its arguments, or changes more than its result."""
+
+
+class ChangedStateError(ImpureError):
+    """A function changed something that it can reach. It may do so only on its first call."""
 
 
 class ProgramError(EngineError):

@@ -1,7 +1,7 @@
 """Examples of equal shapes, stacked, with their places in the caller's list."""
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,12 +38,6 @@ class Block:
 
     def example(self, index: int = 0) -> list[Tensor]:
         return [tensor[index] for tensor in self.tensors]
-
-    def unstacked(self) -> Iterator[Sequence[Tensor]]:
-        """Each example's tensors, in memory of their own."""
-        if not self.tensors:
-            return iter([()] * len(self))
-        return zip(*map(unstacked, self.tensors), strict=True)
 
 
 def unstacked(tensor: Tensor) -> Sequence[Tensor]:

@@ -13,6 +13,7 @@ from abreast_engine.planning.blocks import Block, block_of
 from abreast_engine.programs import nests
 from abreast_engine.programs.capture import Path
 from abreast_engine.programs.indices import sparing_the_gpu
+from abreast_engine.programs.purity import Trial
 from abreast_engine.programs.standins import StandIns
 from abreast_engine.torch_private.tensors import version_of
 
@@ -34,7 +35,7 @@ class _Unbatched:
 
 
 def run_under_vmap(
-    fn: Callable[..., Any], outline: nests.Outline, block: Block, uses_autograd: bool
+    fn: Callable[..., Any], outline: nests.Outline, block: Block, trial: Trial
 ) -> tuple[list[Results], list[int]]:
     """The results, and the rows for which the function raised. Raises if the function cannot run this way."""
     kinds = nests.leaf_kinds(outline)
@@ -42,19 +43,19 @@ def run_under_vmap(
 
     def example(*tensors: Tensor) -> tuple[_Unbatched, list[Tensor]]:
         arguments = nests.rebuild(outline, map(stand_ins.for_leaf, tensors, kinds))
+        identity = nests.identity_of(arguments, StandIns.claim)
         with stand_ins:
             result = fn(*arguments)
         leaves: list[Any] = []
-        if nests.flatten(arguments, [], StandIns.claim) != outline:
+        if nests.identity_of(arguments, StandIns.claim) != identity:
             stand_ins.refusals.append(CaptureError("it changes its arguments"))
         return _Unbatched(nests.flatten(result, leaves, StandIns.claim)), list(map(nests.as_tensor, leaves))
 
-    with torch.inference_mode(False), torch.set_grad_enabled(uses_autograd), sparing_the_gpu():
+    with torch.inference_mode(False), torch.set_grad_enabled(trial.uses_autograd), sparing_the_gpu():
         inputs = [tensor.detach().clone() for tensor in block.tensors]
         versions = list(map(version_of, inputs))
         parts = run_in_parts(example, tuple(inputs))
-    for refusal in stand_ins.refusals:
-        raise refusal
+    stand_ins.check(trial.uses_numpy)
     if versions != list(map(version_of, inputs)):
         raise CaptureError("it changes its arguments")
     results, failed = [], []

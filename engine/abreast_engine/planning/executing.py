@@ -9,6 +9,7 @@ from torch import Tensor
 from abreast_engine.batching.parts import run_in_parts
 from abreast_engine.errors import first_line
 from abreast_engine.planning.blocks import Block, block_of
+from abreast_engine.planning.gpu.graphs import in_full_precision
 from abreast_engine.planning.gpu.transfers import Staging
 from abreast_engine.planning.pipeline import Fit, Group, Pipeline
 from abreast_engine.planning.simplifying import conditions_as_output, fold_constants
@@ -48,7 +49,9 @@ class Executor:
         self.pipeline: Pipeline | None = None
         self.problem: str | None = None  # why there is no pipeline
         self._graph = fold_constants(graph, device)
-        self._run_one = compile_graph(self._graph, device)
+        self._run_one = compile_graph(
+            self._graph if device.type == "cpu" else in_full_precision(self._graph), device
+        )
         self._has_conditions = any(step.op is expect for step in self._graph.steps)
         self._staging = None if device.type == "cpu" else Staging(device)
         self._forms: dict[Hashable, Form | None] = {}
@@ -162,7 +165,7 @@ class Executor:
         actual = [output[index] for output in outputs]
         if self._has_conditions and (not actual.pop() or expected is None):
             return True  # a near-tie may fall either way
-        return agree(actual, expected, values=not self._graph.is_random)
+        return agree(actual, expected, form.pipeline.precision if form.pipeline else 0)
 
     def _run_eagerly(self, block: Block, form: Form, outcomes: Outcomes) -> None:
         rows = torch.zeros(len(block))  # gives the batch size even to a program without inputs

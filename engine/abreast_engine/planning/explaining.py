@@ -68,12 +68,10 @@ def _executor(executor: Executor) -> Iterator[str]:
 
 
 def _summary(steps: list[Step]) -> str:
-    counts = Counter(step.op.overloadpacket.__name__ for step in steps if not step.op.is_view)
+    counts = Counter(step.op.overloadpacket.__name__ for step in steps if not step.is_view)
     listed = [name if count == 1 else f"{count} x {name}" for name, count in counts.most_common(_MOST_OPS)]
     lines = list(
-        dict.fromkeys(
-            step.line for step in steps if step.line not in ("", UNKNOWN_LINE) and not step.op.is_view
-        )
+        dict.fromkeys(step.line for step in steps if step.line not in ("", UNKNOWN_LINE) and not step.is_view)
     )
     more = ["..."] if len(counts) > _MOST_OPS else []
     return (", ".join(listed + more) or "views only") + (

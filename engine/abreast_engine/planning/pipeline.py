@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from abreast_engine.planning.attention import Segments
+from abreast_engine.planning.gpu.graphs import cuda_graph_recorder
 from abreast_engine.planning.simplifying import simplified
 from abreast_engine.planning.stages import Stage
 from abreast_engine.planning.staging import Mode, ragged_dim, split_into_parts
 from abreast_engine.planning.tracing import BATCH, with_shapes
 from abreast_engine.planning.weights import with_tuned_weights
+from abreast_engine.programs.agreement import precision_of
 from abreast_engine.programs.graph import Graph, Shapes, Sizes, Value
 from abreast_engine.programs.sizes import Size, Symbol, evaluate
 
@@ -40,12 +42,14 @@ class Group:
 class Pipeline:
     def __init__(self, graph: Graph, sizes: Sizes, varying: Collection[Symbol], device: torch.device) -> None:
         graph = with_tuned_weights(simplified(with_shapes(graph, sizes, varying, device), device))
+        self.precision = precision_of(graph)
         parts, self._shared = split_into_parts(graph)
         values = [*graph.inputs, *(value for step in graph.steps for value in step.outputs)]
         self._dims = {value: dim for value in values if (dim := ragged_dim(value)) is not None}
         ragged = dict.fromkeys(value.shape[dim] for value, dim in self._dims.items())
         self._totals = {size: Symbol(BATCH.index - 1 - number) for number, size in enumerate(ragged)}
-        self.stages = [Stage(part, sizes, self._shared, self._totals, device) for part in parts]
+        record = cuda_graph_recorder(device) if device.type == "cuda" else None
+        self.stages = [Stage(part, sizes, self._shared, self._totals, device, record) for part in parts]
         self._inputs, self._outputs, self._device = graph.inputs, graph.outputs, device
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))

@@ -8,9 +8,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from abreast_engine.errors import EngineError, ImpureError
+from abreast_engine.errors import ChangedStateError, EngineError, ImpureError
 from abreast_engine.planning import explaining, stacking
-from abreast_engine.planning.direct import Failure, land_writes
+from abreast_engine.planning.direct import Failure, call_directly, land_writes
 from abreast_engine.planning.eager import Results
 from abreast_engine.planning.executing import Shortcut
 from abreast_engine.planning.runner import Runner
@@ -47,6 +47,7 @@ class Plan:
             raise EngineError(f"device {device!r} was asked for, but torch finds no CUDA device")
         self._follow_weights, self._copy_weights = follow_weights, copy_weights
         self._lock = threading.RLock()
+        self._may_settle = True
         self.refresh()
 
     @property
@@ -80,7 +81,10 @@ class Plan:
                     for path in tiers.paths.known.get(outline, ()):
                         tiers.runners[path].tune(blocks)
             except ImpureError as error:
-                self._become_impure(error)
+                if not (isinstance(error, ChangedStateError) and self._may_settle):
+                    self._become_impure(error)
+                else:
+                    self.refresh()  # the copy has changed; the first real call will tell more
 
     def map(self, examples: Iterable[Any], return_exceptions: bool = False) -> list[Any]:
         """Each example's result. An example that is a tuple is the argument list."""
@@ -142,24 +146,42 @@ class Plan:
 
     def _run(self, batch: stacking.Listed | stacking.Stacked) -> tuple[list[Results], dict[int, Any]]:
         """The batched results, and the outcome of each row that was called directly, in order."""
+        outcomes: dict[int, Any] = {}
         with self._lock:
-            tiers = self._current()
-            if not tiers.impure:
+            while not (tiers := self._current()).impure:
                 try:
-                    routed = Routed(direct=list(batch.unstackable))
-                    for outline, blocks in batch.blocks.items():
-                        tiers.route(outline, list(blocks), routed)
-                    if routed.writes and not land_writes(routed.writes, batch.size, batch.leaves):
-                        routed = Routed(direct=list(range(batch.size)))
-                    outcomes = {
-                        row: tiers.call_directly(batch.arguments(row)) for row in sorted(routed.direct)
-                    }
-                    if routed.ran_python or outcomes:
-                        tiers.paths.watch.check_state()
-                    return routed.results, outcomes
+                    return self._run_as_pure(tiers, batch, outcomes)
                 except ImpureError as error:
-                    self._become_impure(error)
-            return [], {row: tiers.call_directly(batch.arguments(row)) for row in range(batch.size)}
+                    if isinstance(error, ChangedStateError) and self._may_settle and batch.size:
+                        # Perhaps only a first call does, to build a table. Let the function itself make it.
+                        self._may_settle = False
+                        outcomes[0] = call_directly(self._fn, batch.arguments(0), tiers.home, True)
+                        self.refresh()
+                    else:
+                        self._become_impure(error)
+            rows = range(len(outcomes), batch.size)
+            return [], outcomes | {row: tiers.call_directly(batch.arguments(row)) for row in rows}
+
+    @staticmethod
+    def _run_as_pure(
+        tiers: Tiers, batch: stacking.Listed | stacking.Stacked, done: dict[int, Any]
+    ) -> tuple[list[Results], dict[int, Any]]:
+        """`done` holds the first row's outcome, or nothing."""
+        routed, watch = Routed(direct=list(batch.unstackable)), tiers.paths.watch
+        if tiers.not_planned:
+            watch.note_state()
+        for outline, blocks in batch.blocks.items():
+            rest = [block[1:] if done and block.rows[0] == 0 else block for block in blocks]
+            tiers.route(outline, [block for block in rest if len(block)], routed)
+        if routed.writes and not land_writes(routed.writes, batch.size, batch.leaves):
+            routed = Routed(direct=list(range(batch.size)))
+        direct = sorted({*routed.direct} - {*done})
+        if direct and not tiers.not_planned:
+            watch.note_state()
+        outcomes = {row: tiers.call_directly(batch.arguments(row)) for row in direct}
+        if direct or tiers.not_planned:
+            watch.state.check()
+        return routed.results, done | outcomes
 
 
 def plan(fn: Callable[..., Any], *, device: Any = None, tier: Tier = "auto") -> Plan:

@@ -37,7 +37,7 @@ def with_buffers_reused(graph: Graph) -> Graph:
     last_read: dict[Value, Any] = {}
     for step in graph.steps:
         last_read.update((owners.get(value, value), step.result) for value in step.inputs)
-        if isinstance(step.op, Op) and step.op.is_view:
+        if step.is_view:
             owners.update(dict.fromkeys(step.outputs, owners.get(step.args[0], step.args[0])))
         elif getattr(step.op, "namespace", "aten") == "aten":
             fresh.update(step.outputs)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from abreast_engine.batching.op_facts import facts_of, tensors_in
+from abreast_engine.batching.op_facts import tensors_in
 from abreast_engine.programs.graph import Graph, Here, Step, Value, expect, map_leaves
 from abreast_engine.programs.sizes import is_symbolic
 from abreast_engine.torch_private.ops import Op
@@ -160,7 +160,7 @@ def without_dead_steps(graph: Graph) -> Graph:
 
 def can_raise(step: Step) -> bool:
     """Whether some values of its inputs, as opposed to their shapes, make the step fail."""
-    if not isinstance(step.op, Op) or not step.inputs or facts_of(step.op).view:
+    if not isinstance(step.op, Op) or not step.inputs or step.is_view:
         return False
     name = step.op.overloadpacket.__name__
     if not step.outputs or step.is_random or step.op.namespace != "aten":

@@ -8,7 +8,7 @@ import torch
 from abreast_engine.errors import first_line
 from abreast_engine.planning.attention import PackedAttention
 from abreast_engine.planning.cpu.tuning import TunedStage
-from abreast_engine.planning.gpu.graphs import GpuStage, record_cuda_graph
+from abreast_engine.planning.gpu.graphs import GpuStage, Record
 from abreast_engine.planning.simplifying import producers, simplified
 from abreast_engine.planning.staging import Mode, Part
 from abreast_engine.planning.tracing import BATCH, batched, under_vmap
@@ -26,6 +26,7 @@ class Stage:
         shared: Collection[Value],
         totals: Mapping[Size, Symbol],
         device: torch.device,
+        record: Record | None,
     ) -> None:
         """`totals` names the sum, over the batch, of each ragged size."""
         self.mode, self.part = part.mode, part.graph
@@ -56,9 +57,7 @@ class Stage:
             self.run = self.tuned = TunedStage(graph)
         else:
             rows = next(iter(graph.symbols), None) if part.mode is Mode.PACKED else BATCH
-            self.run = self.tuned = GpuStage(
-                graph, device, rows, record_cuda_graph if device.type == "cuda" else None
-            )
+            self.run = self.tuned = GpuStage(graph, device, rows, record)
 
 
 def _owned_outputs(graph: Graph) -> list[bool]:
@@ -66,9 +65,9 @@ def _owned_outputs(graph: Graph) -> list[bool]:
 
     def owner(value: Value, through: Any = None) -> Value | None:
         step = made_by.get(value)
-        if step is None or (step.op.is_view and through not in (None, step.op)):
+        if step is None or (step.is_view and through not in (None, step.op)):
             return None
-        return owner(step.args[0], through) if step.op.is_view else value
+        return owner(step.args[0], through) if step.is_view else value
 
     owners = [owner(value) for value in graph.outputs]
     whole = [owner(value, torch.ops.aten.reshape.default) for value in graph.outputs]

@@ -16,7 +16,7 @@ from abreast_engine.planning.eager import Results, run_under_vmap
 from abreast_engine.planning.runner import Runner
 from abreast_engine.planning.sharing import runner_for
 from abreast_engine.programs import nests
-from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.agreement import agree, loosest
 from abreast_engine.programs.capture import Call, Expected, Path
 from abreast_engine.programs.paths import Paths
 from abreast_engine.programs.purity import Trial
@@ -38,7 +38,6 @@ class Routed:
         default_factory=list
     )  # positions of arguments, their new values
     direct: list[int] = field(default_factory=list)  # rows to call the function on, one by one
-    ran_python: bool = False
 
 
 class Tiers:
@@ -167,7 +166,6 @@ class Tiers:
         self.runners = {path: runner for path, runner in self.runners.items() if not path.has_conditions}
 
     def _run_unplanned(self, outline: nests.Outline, block: Block, routed: Routed) -> None:
-        routed.ran_python = True
         if not block.tensors and not self.runners:
             self.not_batched = self.not_planned
         if self.not_batched is None and len(block) > 1 and block.tensors:
@@ -194,9 +192,7 @@ class Tiers:
         if not self._vmap_checked and self.paths.watch.may_have_effects:
             raise CaptureError("it may use chance, the clock or I/O on a path that has not been watched")
         with watch() as events:
-            results, failed = run_under_vmap(
-                self.paths.snapshot.fn, outline, block, self._trial.uses_autograd
-            )
+            results, failed = run_under_vmap(self.paths.snapshot.fn, outline, block, self._trial)
         self.events = dict.fromkeys(list(self.events | dict.fromkeys(events))[:_MAX_EVENTS])
         if not self._vmap_checked:
             self._check(outline, block, results, failed)
@@ -208,10 +204,12 @@ class Tiers:
         call = Call(outline, block.example(block.rows.tolist().index(row)))
         trial = self.paths.trial(call)
         if results and trial.error is None:
-            expected = Expected.of(trial, call)
+            expected = Expected.of(trial)
+            reached = [*block.tensors, *self.paths.watch.state.reached]
+            precision = loosest([torch.float32, *(x.dtype for x in reached if isinstance(x, torch.Tensor))])
             actual = results[0].block.example()
             if expected.outline == results[0].outline and agree(
-                actual, expected.results, values=not trial.draws
+                actual, expected.results, None if trial.draws else precision
             ):
                 self._vmap_checked = True
                 return

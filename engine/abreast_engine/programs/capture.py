@@ -1,24 +1,26 @@
 """Captures the path that one example takes through a function, and checks it against a direct call."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from abreast_engine.errors import CaptureError, first_line, user_line
 from abreast_engine.programs import nests
-from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.agreement import agree, precision_of
 from abreast_engine.programs.codegen import compile_graph
 from abreast_engine.programs.deciding import DecidingRecorder, Source
 from abreast_engine.programs.graph import Graph, expect, shapes_of
 from abreast_engine.programs.program import Program, program_of
 from abreast_engine.programs.purity import Trial
+from abreast_engine.programs.routes import Route
+from abreast_engine.programs.sizes import is_sensitive_to_rounding
 from abreast_engine.programs.snapshot import Snapshot
 from abreast_engine.programs.standins import StandIns
+from abreast_engine.programs.state import State
 from abreast_engine.torch_private.tracing import replaying, tracing_with
 
 
@@ -70,21 +72,22 @@ class Path:
         )
 
 
-def capture(snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int) -> Path:
+def capture(snapshot: Snapshot, state: State, call: Call, trial: Trial, max_repeats: int) -> Path:
     """Tries for the most general program first: any sizes, and Python numbers as inputs."""
-    if trial.uses_numpy and np.ndarray in nests.leaf_kinds(call.outline):
-        raise CaptureError("it computes with NumPy")
     if trial.uses_higher_order_ops:
         raise CaptureError("it uses a higher-order op such as torch.cond; write a plain `if` or `while`")
-    expected = Expected.of(trial, call)
-    problems: list[CaptureError] = []
+    expected = Expected.of(trial)
+    problem = ""
     for symbolic, lazy_numbers in ((True, True), (True, False), (False, True), (False, False)):
+        recorder = DecidingRecorder(device_of(call.tensors), snapshot.frozen, max_repeats)
         try:
-            graph, outline, written = _trace(snapshot, call, trial, max_repeats, symbolic, lazy_numbers)
+            graph, outline, written = _trace(snapshot.fn, recorder, call, trial, symbolic, lazy_numbers)
             return _checked_path(graph, outline, written, call, expected)
         except _Retry as retry:
-            problems.append(CaptureError(str(retry)))
-    raise problems[-1]
+            problem = str(retry)
+        finally:
+            state.check(lambda _, new: recorder.is_constant(new))  # noqa: B023
+    raise CaptureError(problem)
 
 
 class _Retry(Exception):
@@ -98,56 +101,54 @@ class Expected:
     arguments: list[Tensor]  # after the call
 
     @classmethod
-    def of(cls, trial: Trial, call: Call) -> "Expected":
+    def of(cls, trial: Trial) -> "Expected":
         results: list[Any] = []
         arguments: list[Any] = []
-        with contextlib.suppress(nests.Opaque):
-            if nests.flatten(trial.arguments, arguments) == call.outline:
-                return cls(
-                    _flatten_result(trial.result, results),
-                    list(map(nests.as_tensor, results)),
-                    list(map(nests.as_tensor, arguments)),
-                )
-        raise CaptureError(
-            "it changes the structure of its arguments, or returns a value that no tensor holds"
-        )
-
-
-def _flatten_result(result: Any, leaves: list[Any]) -> nests.Outline:
-    try:
-        return nests.flatten(result, leaves, StandIns.claim)
-    except (nests.Opaque, RecursionError) as error:
-        raise CaptureError(f"it returns {error}") from None
+        nests.flatten(trial.arguments, arguments)
+        try:
+            outline = nests.flatten(trial.result, results, StandIns.claim)
+            return cls(outline, list(map(nests.as_tensor, results)), list(map(nests.as_tensor, arguments)))
+        except (nests.Opaque, RecursionError) as error:
+            raise CaptureError(f"it returns {error}") from None
 
 
 def _trace(
-    snapshot: Snapshot, call: Call, trial: Trial, max_repeats: int, symbolic: bool, lazy_numbers: bool
+    fn: Callable[..., Any],
+    recorder: DecidingRecorder,
+    call: Call,
+    trial: Trial,
+    symbolic: bool,
+    lazy_numbers: bool,
 ) -> tuple[Graph, nests.Outline, list[int]]:
     kinds = nests.leaf_kinds(call.outline)
-    recorder = DecidingRecorder(device_of(call.tensors), snapshot.frozen, max_repeats)
     stand_ins = StandIns(lazy_numbers=lazy_numbers)
-    recorder.arrays = stand_ins.arrays
+    recorder.tensor_at = stand_ins.tensor_at
+    sources = [Source.NUMBER if kind in nests.NUMBER_DTYPES else Source.TENSOR for kind in kinds]
     inputs = [
-        recorder.input_like(
-            x.detach(), Source.NUMBER if kind in nests.NUMBER_DTYPES else Source.TENSOR, symbolic=symbolic
-        )
-        for x, kind in zip(call.tensors, kinds, strict=True)
+        recorder.input_like(x.detach(), source, symbolic)
+        for x, source in zip(call.tensors, sources, strict=True)
     ]
     autograd = contextlib.nullcontext() if trial.uses_autograd else replaying()
     results: list[Any] = []
     try:
         with tracing_with(recorder), torch.set_grad_enabled(trial.uses_autograd), autograd:
-            with stand_ins:
-                result = snapshot.fn(*nests.rebuild(call.outline, map(stand_ins.for_leaf, inputs, kinds)))
-            outline = _flatten_result(result, results)
-            outputs = [leaf if isinstance(leaf, Tensor) else nests.as_tensor(leaf) for leaf in results]
+            arguments = nests.rebuild(call.outline, map(stand_ins.for_leaf, inputs, kinds))
+            with stand_ins, Route() as route:
+                result = fn(*arguments)
+            outline = nests.flatten(result, results, StandIns.claim)
+            outputs = list(map(nests.as_tensor, results))
         written = [position for position, x in enumerate(inputs) if recorder.memory.was_written(x)]
         graph = recorder.graph(outputs + [inputs[position] for position in written])
     except Exception as error:
-        refusal = next(iter(stand_ins.refusals + recorder.refusals), None)
-        raise refusal or _Retry(_describe(error)) from None
-    for refusal in stand_ins.refusals + recorder.refusals:
+        raise next(iter(stand_ins.refusals + recorder.refusals), _Retry(_describe(error))) from None
+    for refusal in recorder.refusals:
         raise refusal
+    stand_ins.check(trial.uses_numpy)
+    if route.digest != trial.route:
+        raise _Retry("its Python goes another way when it is traced")
+    terms = [*graph.guards, *(item for step in graph.steps for item in step.arguments)]
+    if route.rearranges_floats and any(map(is_sensitive_to_rounding, terms)):
+        raise _Retry("it rounds a float that it computes from a size")
     return graph, outline, written
 
 
@@ -182,9 +183,7 @@ def _checked_path(
     arguments = list(call.tensors)
     for position, changed in zip(written, outputs[count:], strict=True):
         arguments[position] = changed
-    if not agree(
-        outputs[:count] + arguments, expected.results + expected.arguments, values=not graph.is_random
-    ):
+    if not agree(outputs[:count] + arguments, expected.results + expected.arguments, precision_of(graph)):
         raise _Retry("its program gives another result than a direct call")
     return Path(
         program,

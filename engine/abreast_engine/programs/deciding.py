@@ -40,13 +40,16 @@ class DecidingRecorder(Recorder):
         self._decisions: Counter[str] = Counter()
         self._late_guards: list[Term] = []
         self.refusals: list[CaptureError] = []
-        self.arrays: dict[int, Any] = {}  # stand-ins for arrays, by address
+        self.tensor_at: Callable[[int], Tensor | None] = lambda _: None  # for the address of a stand-in array
 
-    def input_like(self, real: Tensor, source: Source, *, symbolic: bool) -> Tensor:
+    def input_like(self, real: Tensor, source: Source, symbolic: bool) -> Tensor:
         shape = [self.world.new_size(self.new_symbol(), size) if symbolic else size for size in real.shape]
         fake = self.new_input(shape, real.dtype, real.device)
         self._real[self.inputs[-1]], self._sources[self.inputs[-1]] = real.to(self._device), source
         return fake
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return not self._sources.get(self.value_of(self.memory.read(tensor)))
 
     def constant_for(self, tensor: Tensor) -> Tensor:
         with interception_off():
@@ -56,8 +59,8 @@ class DecidingRecorder(Recorder):
         try:
             if op is READ_SCALAR:
                 return self._decide(self.memory.read(args[0]))
-            if op is aten.lift_fresh.default and args[0].data_ptr() in self.arrays:  # `torch.from_numpy`
-                return self.arrays[args[0].data_ptr()].tensor
+            if op is aten.lift_fresh.default and (known := self.tensor_at(args[0].data_ptr())) is not None:
+                return known  # from `torch.from_numpy`
             return super().__torch_dispatch__(op, types, args, kwargs)
         except CaptureError as refusal:
             self.refusals.append(refusal)  # in case the function catches it

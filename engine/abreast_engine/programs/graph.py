@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from abreast_engine.batching.op_facts import facts_of
 from abreast_engine.programs.sizes import Size, Symbol, Term, evaluate, symbols_in
 from abreast_engine.torch_private.decompositions import parameters
+from abreast_engine.torch_private.ops import Op
 
 Shapes = tuple[tuple[int, ...], ...]
 Sizes = dict[Symbol, int]
@@ -72,6 +74,10 @@ class Step:
         if self.op is torch.ops.aten.scaled_dot_product_attention.default:
             return bool(self.named("dropout_p"))
         return torch.Tag.nondeterministic_seeded in getattr(self.op, "tags", ())
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.op, Op) and facts_of(self.op).view
 
     def named(self, name: str) -> Any:
         """The argument that the op's schema calls `name`."""

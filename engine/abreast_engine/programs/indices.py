@@ -4,12 +4,14 @@ A failed assertion in a CUDA kernel poisons the process for every other example.
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from abreast_engine.programs.sizes import Formula
 from abreast_engine.torch_private.dispatch import DispatchMode, pop_mode, push_mode
 from abreast_engine.torch_private.ops import Op
 
@@ -18,14 +20,26 @@ aten = torch.ops.aten
 ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 # By name: whether negative indices count from the end. Each takes (self, dim, index, ...).
 _ALONG_A_DIM = {"index_fill": True} | dict.fromkeys(
-    ("gather", "scatter", "scatter_add", "scatter_reduce", "index_select", "index_add", "index_copy"), False
+    (
+        "gather",
+        "scatter",
+        "scatter_add",
+        "scatter_reduce",
+        "index_select",
+        "index_add",
+        "index_copy",
+        "index_reduce",
+    ),
+    False,
 )
 
 
 def with_indices(op: Op, args: Any, change: Callable[[Any, Any, bool], Any]) -> Any | None:
     """The arguments, with `change(index, size, may be negative)` for each index. None if there is none."""
     name = op.overloadpacket.__name__.removesuffix("_")
-    if name == "embedding":
+    if name in ("take", "put"):
+        return (args[0], change(args[1], _elements(args[0].shape), True), *args[2:])
+    if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         return (args[0], change(args[1], args[0].shape[0], False), *args[2:])
     if name in _ALONG_A_DIM:
         size = args[0].shape[args[1]] if args[0].ndim else 1
@@ -40,6 +54,10 @@ def with_indices(op: Op, args: Any, change: Callable[[Any, Any, bool], Any]) -> 
     return None
 
 
+def _elements(shape: Any) -> Any:
+    return math.prod(shape) if all(isinstance(size, int) for size in shape) else Formula("mul", tuple(shape))
+
+
 class CheckedIndices(DispatchMode):
     """For code that runs op by op: raises as the CPU would, at the cost of a wait for each check."""
 
@@ -50,8 +68,8 @@ class CheckedIndices(DispatchMode):
         if args and isinstance(args[0], Tensor) and args[0].device.type == self.device_type:
             if op in ASSERTIONS:
                 return op(args[0].cpu(), *args[1:])
-            if op is aten.nll_loss_forward.default:
-                _check(args[1][args[1] != args[4]], args[0].shape[-1], False)
+            if op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+                _check(args[1][args[1] != args[4]], args[0].shape[args[0].ndim > 1], False)
             with_indices(op, args, _check)
         return op(*args, **(kwargs or {}))
 

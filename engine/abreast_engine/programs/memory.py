@@ -16,7 +16,7 @@ from torch import Tensor
 from abreast_engine.batching.op_facts import facts_of, functional_twin, tensors_in
 from abreast_engine.errors import CaptureError, ImpureError, user_line
 from abreast_engine.programs.graph import map_leaves
-from abreast_engine.torch_private.dispatch import is_fake, storage_address
+from abreast_engine.torch_private.dispatch import is_fake, schema, storage_address
 from abreast_engine.torch_private.ops import Op
 from abreast_engine.torch_private.tracing import NeedsShape
 
@@ -63,6 +63,11 @@ class _Cell:
     @property
     def owner(self) -> "_Cell":
         return self.base.owner if self.base else self
+
+
+def _with_defaults(op: Op, args: Any) -> Any:
+    """An in-place op may have defaults that its twin lacks."""
+    return (*args, *(each.default_value for each in schema(op).arguments[len(args) :] if not each.kwarg_only))
 
 
 def _is_reshape(view: Tensor, base: Tensor) -> bool:
@@ -141,7 +146,7 @@ class Memory:
         elif op in (aten.copy_.default, aten.fill_.Tensor):
             value = self._call(aten.expand.default, now[1], target.shape)
         else:
-            value = self._ops.record(twin, now, keywords)
+            value = self._ops.record(twin, _with_defaults(op, now), keywords)
         if value.dtype != target.dtype:
             value = self._ops.record(aten._to_copy.default, (value,), {"dtype": target.dtype})
         self._store(cell, value)

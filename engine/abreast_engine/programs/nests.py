@@ -107,6 +107,28 @@ def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
     return record
 
 
+class _Same:
+    """Equal to another if it holds the very same object."""
+
+    def __init__(self, item: Any) -> None:
+        self.item = item
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.item is self.item
+
+    __hash__ = None  # type: ignore[assignment]
+
+
+def identity_of(arguments: Any, stand_in: Any = None) -> object:
+    """Changes if an item of the nest is added, dropped, replaced or reshaped, but not if it is written to."""
+    leaves: list[Any] = []
+    try:
+        outline = flatten(arguments, leaves, stand_in)
+    except Opaque:
+        return None
+    return outline, [(_Same(x), isinstance(x, torch.Tensor) and (x.shape, x.stride())) for x in leaves]
+
+
 def leaf_kinds(outline: Outline) -> list[type]:
     if len(outline) == 1:
         return [outline[0]]

@@ -13,7 +13,7 @@ import torch
 
 from abreast_engine.programs.graph import leaves, map_leaves
 from abreast_engine.programs.nests import NUMBER_DTYPES
-from abreast_engine.torch_private.tensors import require
+from abreast_engine.rules.table import require
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "true_divide", "multiply", "divide", "subtract", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
@@ -24,6 +24,8 @@ _WEAK_SCALAR_FUNCTIONS = {
     for name in (*_ARITHMETIC, *_COMPARISONS, "clamp", "clip", "clamp_min", "clamp_max")
     for form in _FORMS
 }
+_MASKED_FUNCTIONS = ("where", "masked_fill", "masked_fill_")
+_WEAK_SCALAR_FUNCTIONS.update(_MASKED_FUNCTIONS)
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64)
 
 
@@ -43,6 +45,9 @@ class Number:
 
     def __bool__(self) -> bool:
         return bool(self.tensor != 0)
+
+    def __hash__(self) -> int:
+        raise TypeError("a stand-in for a number cannot be a key: a cache would keep it for good")
 
     def __neg__(self) -> Any:
         return operator.mul(self, -1)
@@ -96,9 +101,9 @@ def _binary(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[
             return kind(bool(result))
         # Where Python would raise, or leave the dtype's range, the example must run alone.
         if not dtype.is_floating_point:
-            require(operation(a.double(), b.double()).abs() < torch.iinfo(dtype).max // 2)
+            require(operation(a.double(), b.double()).abs() < torch.iinfo(dtype).max // 2, "integer overflow")
         elif operation in (operator.truediv, operator.pow):
-            require(result.isfinite())
+            require(result.isfinite(), "the result is not a finite float")
         return Number(result, kind)
 
     return method
@@ -118,7 +123,7 @@ for _name in ("add", "sub", "mul", "truediv", "pow", *_COMPARISONS):
 for _name in ("floordiv", "mod", "and", "or", "xor", "lshift", "rshift"):
     setattr(Number, f"__{_name}__", _on_value(getattr(operator, f"__{_name}__")))
     setattr(Number, f"__r{_name}__", _on_value(getattr(operator, f"__{_name}__"), reflected=True))
-_CONVERSIONS: list[Any] = [int, float, complex, hash, repr, str, format, round, divmod]
+_CONVERSIONS: list[Any] = [int, float, complex, repr, str, format, round, divmod]
 for _operation in (*_CONVERSIONS, operator.index, operator.pos, math.floor, math.ceil, math.trunc):
     setattr(Number, f"__{_operation.__name__}__", _on_value(_operation))
 
@@ -127,6 +132,10 @@ def call_with_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if func in (torch.tensor, torch.as_tensor, torch.full) and len(args) == 1 + (func is torch.full):
         return _tensor_from(func, args, kwargs)
     name, operands = getattr(func, "__name__", ""), [*args, *kwargs.values()]
+    if name in _MASKED_FUNCTIONS:  # the mask takes no part in promotion
+        operands = [
+            item for item in operands if is_number(item) or getattr(item, "dtype", None) is not torch.bool
+        ]
     tensors = [item for item in operands if isinstance(item, torch.Tensor)]
     numbers = [item for item in operands if is_number(item)]
     if (

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from abreast_engine.errors import CaptureError
+from abreast_engine.errors import CaptureError, ChangedStateError
 from abreast_engine.programs import nests
 from abreast_engine.programs.capture import Call, Path, capture
 from abreast_engine.programs.indices import sparing_the_gpu
@@ -61,7 +61,9 @@ class Paths:
                         raise CaptureError(f"its examples take more than {MAX_PATHS} paths through it")
                     return self.capture(call, trial), call.tensors
         except CaptureError as error:
-            raise type(error)(f"This function cannot be sent to a server: {error}. {REMEDY}.") from None
+            once = " If only its first call does that, call it once before you submit it."
+            remedy = f"{REMEDY}.{once if isinstance(error, ChangedStateError) else ''}"
+            raise type(error)(f"This function cannot be sent to a server: {error}. {remedy}") from None
         raise trial.error
 
     def call(self, example: Any) -> Any:
@@ -77,11 +79,12 @@ class Paths:
         with self._lock:
             start = time.perf_counter()
             try:
-                path = _on_clean_thread(capture, self.snapshot, call, trial, self._max_repeats)
+                path = _on_clean_thread(
+                    capture, self.snapshot, self.watch.state, call, trial, self._max_repeats
+                )
             finally:
                 self.captures += 1
                 self.seconds += time.perf_counter() - start
-                self.watch.check_state()
             self.known.setdefault(call.outline, []).append(path)
             return path
 

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 
 from abreast_engine.errors import ImpureError, is_user_file, user_line
+from abreast_engine.programs import nests
 from abreast_engine.programs.indices import sparing_the_gpu
-from abreast_engine.programs.reachable import State, is_consumable, numpy_state_of, reach, state_of
+from abreast_engine.programs.reachable import is_consumable, names_in
+from abreast_engine.programs.routes import Route
+from abreast_engine.programs.state import State, legacy_numpy_state
 
 _EFFECT_MODULES = {
     "time": "reads the clock",
@@ -33,18 +36,11 @@ _EFFECT_CALLS = {
     "Generator.set_state": "seeds a torch generator",
     "Generator.seed": "seeds a torch generator",
 }
-_EFFECT_TYPES = {
-    "TextIOWrapper",
-    "BufferedWriter",
-    "BufferedReader",
-    "FileIO",
-    "StringIO",
-    "socket",
-    "SimpleQueue",
-}
+_EFFECT_TYPES = ("TextIOWrapper", "Buffered", "FileIO", "StringIO", "socket", "SimpleQueue")
 _EFFECT_FILES = ("/queue.py", "/subprocess.py")
 _ONE_OFF_FILES = ("<frozen importlib", "/warnings.py")  # what happens under these is not the function's doing
-_IMPURE_MODULES = {"random", "secrets", "time", "datetime", "uuid", "os", "numpy.random"}
+_IMPURE_MODULES = {"random", "secrets", "time", "datetime", "uuid", "os", "numpy.random", "logging"}
+_IMPURE_NAMES = {"random", "time", "print", "open", "manual_seed"}
 
 
 @dataclass
@@ -54,6 +50,7 @@ class Trial:
     result: Any = None
     error: Exception | None = None
     arguments: tuple[Any, ...] = ()  # as the call left them
+    route: int = 0  # through the user's code
     uses_autograd: bool = False
     uses_numpy: bool = False
     uses_higher_order_ops: bool = False  # such as torch.cond, which a dispatch mode breaks for good
@@ -66,56 +63,39 @@ class Watch:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
         self._warmed = False
-        self._note_state()
+        self.note_state()
+
+    def note_state(self) -> None:
+        """Call before the function runs: since it last did, others may have changed what it shares."""
+        self.state = State(self.fn)
 
     @property
     def may_have_effects(self) -> bool:
-        """Whether the code so much as names a source of chance or time, on any path."""
+        """Whether the code so much as names a source of chance, time or output, on any path."""
+        reached = self.state.reached
         modules = {
-            item.__name__ if isinstance(item, types.ModuleType) else _module_of(item)
-            for item in self._reached.values()
+            item.__name__ if isinstance(item, types.ModuleType) else _module_of(item) for item in reached
         }
-        code = [item.__code__ for item in self._reached.values() if isinstance(item, types.FunctionType)]
-        names = {name for each in code if is_user_file(each.co_filename) for name in each.co_names}
-        return bool(modules & _IMPURE_MODULES or names & {"random", "time", "print", "open"})
+        code = [item.__code__ for item in reached if isinstance(item, types.FunctionType)]
+        own = (each for each in code if is_user_file(each.co_filename))
+        names = {
+            name for each in own for name in names_in(each, "_GLOBAL", "_ATTR", "_METHOD", "IMPORT_NAME")
+        }
+        return bool(modules & _IMPURE_MODULES or names & _IMPURE_NAMES)
 
     def trial(self, make_arguments: Callable[[], tuple[Any, ...]]) -> Trial:
         """Raises ImpureError, and where it can, before the effect has happened."""
-        if any(map(is_consumable, self._reached.values())):
+        self.note_state()
+        if any(map(is_consumable, self.state.reached)):
             raise ImpureError("it holds an iterator, which a call may advance")
-        self._note_state()
-        if not self._warmed:
-            # Libraries log once, and modules build tables on first use.
-            first = self._call(make_arguments(), users_only=True)
-            self.check_state(allow_new_attributes=True)
-            self._warmed = first.error is None
-            self._note_state()
-        trial = self._call(make_arguments(), users_only=False)
-        self.check_state()
-        return trial
-
-    def check_state(self, *, allow_new_attributes: bool = False) -> None:
-        now = state_of(self._reached)
-        for place in now.keys() | self._state.keys():
-            before, (owner, name) = self._state.get(place), place
-            if before != now.get(place) or (place in now) != (place in self._state):
-                if allow_new_attributes and before is None and isinstance(name, str):
-                    continue
-                what = f"`{name}`" if isinstance(name, str) and name.isidentifier() else self._name_of(owner)
-                raise ImpureError(f"it changes its own state ({what})")
-
-    def _name_of(self, key: int) -> str:
-        names = (name for (_, name), mark in self._state.items() if mark == (key,))
-        kind = type(self._reached[key]).__name__
-        return next((f"`{name}`" for name in names if isinstance(name, str)), f"a {kind}")
-
-    def _note_state(self) -> None:
-        self._reached = reach([self.fn])
-        self._state: State = state_of(self._reached)
+        if not self._warmed:  # libraries log once, and fill their caches
+            self._warmed = self._call(make_arguments(), users_only=True).error is None
+        return self._call(make_arguments(), users_only=False)
 
     def _call(self, arguments: tuple[Any, ...], *, users_only: bool) -> Trial:
         trial = Trial(arguments=arguments)
         effects: list[str] = []
+        names: set[str] = set()
 
         def on_event(frame: types.FrameType, event: str, callee: Any) -> None:
             if event == "c_call":
@@ -124,6 +104,7 @@ class Watch:
                 trial.uses_numpy |= module.startswith("numpy")
                 effect = _effect_of(callee, module)
             elif event == "call":
+                names.update(frame.f_code.co_names)
                 trial.uses_higher_order_ops |= "/_higher_order_ops/" in frame.f_code.co_filename
                 effect = "does I/O" if frame.f_code.co_filename.endswith(_EFFECT_FILES) else None
             else:
@@ -132,11 +113,16 @@ class Watch:
                 effects.append(f"it {effect} at {user_line(frame)}")
                 raise _Stop
 
-        numpy_state = np.random.get_state()
-        torch_state = torch.get_rng_state()
+        numpy_before, numpy_mark, torch_before = (
+            np.random.get_state(),
+            legacy_numpy_state(),
+            _torch_generators(),
+        )
+        identity = nests.identity_of(arguments)
+        route = Route()
         sys.setprofile(on_event)
         try:
-            with torch.enable_grad(), sparing_the_gpu():
+            with torch.enable_grad(), sparing_the_gpu(), route:
                 trial.result = self.fn(*arguments)
         except Exception as error:
             trial.error = error
@@ -144,13 +130,22 @@ class Watch:
             pass
         finally:
             sys.setprofile(None)
-        trial.draws = not torch.equal(torch_state, torch.get_rng_state())
-        if numpy_state_of(numpy_state) != numpy_state_of(np.random.get_state()):
-            np.random.set_state(numpy_state)
+        trial.route, trial.draws = route.digest, _torch_generators() != torch_before
+        # NumPy's draws make no event, and another thread may have made them.
+        if "random" in names and legacy_numpy_state() != numpy_mark:
+            np.random.set_state(numpy_before)
             effects.append("it draws from `numpy.random`")
+        if nests.identity_of(arguments) != identity:
+            effects.append("it rearranges its arguments")
         if effects:
             raise ImpureError(effects[0])
+        self.state.check()
         return trial
+
+
+def _torch_generators() -> list[bytes]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
 
 
 class _Stop(BaseException):
@@ -167,7 +162,7 @@ def _module_of(item: Any) -> str:
 
 def _effect_of(callee: Any, module: str) -> str | None:
     owner, _, name = callee.__qualname__.rpartition(".")
-    if owner in _EFFECT_TYPES:
+    if owner.startswith(_EFFECT_TYPES):
         return "does I/O"
     if not owner and name != "fspath" and module in _EFFECT_MODULES:
         return _EFFECT_MODULES[module]

@@ -63,3 +63,17 @@ def symbols_in(*terms: object) -> Iterator[Symbol]:
             yield term
         elif isinstance(term, Formula):
             yield from symbols_in(*term.args)
+
+
+def is_sensitive_to_rounding(term: object) -> bool:
+    """Whether the last bit of a float could change the term by more than that."""
+    if not isinstance(term, Formula):
+        return False
+    steps = term.function in ("floor", "ceil", "trunc", "round", "eq", "ne", "lt", "le")
+    return (steps and any(map(_is_float, term.args))) or any(map(is_sensitive_to_rounding, term.args))
+
+
+def _is_float(term: object) -> bool:
+    if isinstance(term, Formula):
+        return term.function in ("float", "truediv", "sqrt", "pow") or any(map(_is_float, term.args))
+    return isinstance(term, float)

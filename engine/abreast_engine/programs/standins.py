@@ -15,15 +15,16 @@ from abreast_engine.torch_private.tracing import hint
 class Array(np.ndarray[Any, Any]):
     """An array that may only be turned into a tensor, or returned.
 
-    It must be a real array for `torch.from_numpy` to take it. Its memory holds noise, so that a read that
-    slips past the refusals below fails the comparison with the direct call.
+    It must be a real array for `torch.from_numpy` to take it, and C code can read a real array unseen. So the
+    function may call nothing of NumPy's, the array must come to one of those two ends, and it holds noise.
     """
 
     tensor: torch.Tensor
     refusals: list[CaptureError]
+    accounted_for: bool
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in ("tensor", "refusals", "__class__", "__dict__", "__torch_function__"):
+        if name not in ("tensor", "refusals", "accounted_for", "__class__", "__dict__", "__torch_function__"):
             _refuse(self)
         return super().__getattribute__(name)
 
@@ -38,12 +39,17 @@ for _name in "array_ufunc array_function getitem setitem iter len bool int float
     setattr(Array, f"__{_name}__", _refuse)
 
 
+def _taken(array: Array) -> torch.Tensor:
+    array.accounted_for = True
+    return array.tensor
+
+
 class StandIns(TorchFunctionMode):
     def __init__(self, *, lazy_numbers: bool) -> None:
         super().__init__()
         self.lazy_numbers = lazy_numbers
         self.refusals: list[CaptureError] = []
-        self.arrays: dict[int, Array] = {}  # by address
+        self._arrays: dict[int, Array] = {}  # by address
 
     def for_leaf(self, tensor: torch.Tensor, kind: type) -> Any:
         if kind is torch.Tensor:
@@ -52,13 +58,23 @@ class StandIns(TorchFunctionMode):
             return self._array(tensor)
         return Number(tensor, kind) if self.lazy_numbers else Number(tensor, kind).value()
 
+    def tensor_at(self, address: int) -> torch.Tensor | None:
+        return _taken(self._arrays[address]) if address in self._arrays else None
+
+    def check(self, uses_numpy: bool) -> None:
+        """Call when the function has returned. Raises if a stand-in was used as it may not be."""
+        for refusal in self.refusals:
+            raise refusal
+        if any(uses_numpy or not array.accounted_for for array in self._arrays.values()):
+            raise CaptureError("it computes with NumPy")
+
     @staticmethod
     def claim(item: Any) -> tuple[type, torch.Tensor] | None:
         """For `flatten`: the kind of leaf that a traced result stands for, and its tensor."""
         if is_number(item):
             return item.kind, item.tensor
         if isinstance(item, Array):
-            return np.ndarray, item.tensor
+            return np.ndarray, _taken(item)
         if isinstance(item, torch.Tensor):
             return torch.Tensor, item
         for symbolic, kind, dtype in (
@@ -72,10 +88,13 @@ class StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], Array):
-            tensor = torch.as_tensor(args[0].tensor, *args[1:], **kwargs)
+            tensor = torch.as_tensor(_taken(args[0]), *args[1:], **kwargs)
             return tensor.clone() if func is torch.tensor else tensor
         if func is torch.Tensor.numpy:
             return self._array(args[0])
+        if getattr(func, "__self__", None) is torch.Tensor.data and func.__name__ == "__set__":
+            self.refusals.append(CaptureError(f"it assigns to `.data` at {user_line()}"))
+            raise self.refusals[0]
         if func is torch.Tensor.__array__:
             _refuse(self._array(args[0]))
         if func is torch.Tensor.__bool__ and args[0].numel() == 1:
@@ -100,8 +119,8 @@ class StandIns(TorchFunctionMode):
         dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
         noise = np.random.default_rng(0).integers(0, 100, [hint(size) for size in tensor.shape]).astype(dtype)
         array = noise.view(Array)
-        array.tensor, array.refusals = tensor, self.refusals
-        self.arrays[noise.ctypes.data] = array
+        array.tensor, array.refusals, array.accounted_for = tensor, self.refusals, False
+        self._arrays[noise.ctypes.data] = array
         return array
 
 

@@ -17,8 +17,3 @@ def raw_bytes(tensor: torch.Tensor) -> Any:
     """A buffer of the elements in row-major order."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-
-
-def require(condition: torch.Tensor) -> None:
-    """An op that fails unless the 0-d condition holds. Unlike `assert`, it asks for no value."""
-    torch._assert_async(condition, "a Python number left the range in which a tensor can stand for it")

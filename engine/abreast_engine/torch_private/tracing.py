@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch._subclasses.fake_tensor import DynamicOutputShapeException
 from torch._subclasses.fake_tensor import FakeTensorMode as _FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
@@ -18,7 +19,6 @@ from abreast_engine.errors import CaptureError
 from abreast_engine.programs.sizes import Formula, Symbol, Term
 from abreast_engine.torch_private.dispatch import DispatchMode, pop_mode, push_mode
 
-NeedsValue = DataDependentOutputException
 NeedsShape = DynamicOutputShapeException
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -120,6 +120,23 @@ class FakeWorld:
         if kind in ("And", "Or", "Max", "Min"):
             return functools.reduce(lambda a, b: Formula(_SYMPY_NAMES[kind], (a, b)), args)
         return Formula(_SYMPY_NAMES[kind], args)
+
+
+def is_float_arithmetic_on_a_size(frame: types.FrameType) -> bool:
+    """Whether the call takes a float that came from a size into a further sum or product."""
+    if not frame.f_code.co_name.endswith("binary_magic_impl") or frame.f_locals.get("method") not in (
+        "add",
+        "sub",
+        "mul",
+    ):
+        return False
+    return any(isinstance(frame.f_locals.get(name), torch.SymFloat) for name in ("self", "other"))
+
+
+def is_inside_an_op(frame: types.FrameType | None) -> bool:
+    while frame is not None and frame.f_globals is not vars(torch._ops):
+        frame = frame.f_back
+    return frame is not None
 
 
 def hint(number: Any) -> Any:

@@ -68,7 +68,7 @@ def test_replay_shows_nothing_of_an_earlier_batch():
 
 
 def test_graph_that_differs_from_the_plain_run_is_dropped():
-    stage = stage_of(torch.sin, torch.ones(3), lambda run: ([x + 1 for x in run()], lambda: None))
+    stage = stage_of(torch.sin, torch.ones(3), lambda run: (run(), lambda: None))  # replays nothing
     for xs in torch.randn(4, 5, 3):
         assert_same(stage({BATCH: 5}, xs)[0], xs.sin())
     assert stage.description is None
@@ -79,6 +79,7 @@ INDEXING = {
     "index": lambda k: TABLE.t()[:, k],
     "index_select": lambda k: TABLE.index_select(0, k),
     "gather": lambda k: TABLE[:, 0].gather(0, k),
+    "take": lambda k: TABLE[:, 0].take(k),
     "scatter": lambda k: torch.zeros(10).scatter(0, k, 1.0),
     "index_put": lambda k: torch.zeros(10).index_put((k,), torch.ones(())),
     "index_add": lambda k: torch.zeros(10).index_add(0, k, torch.ones(2)),

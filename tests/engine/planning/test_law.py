@@ -49,6 +49,7 @@ def check(fn, examples, tier):
     assert batched.tier == tier, batched.explain()
     if tier == "plan":
         assert "lower tier" not in batched.explain(), batched.explain()
+        assert "another result" not in batched.explain()
     return batched
 
 
@@ -117,7 +118,7 @@ FIXED_SHAPE = {
     "branch": two_ways,
     "raises": checked,
     "item": lambda x: (x / x.abs().max().item(), x.argmax().item()),
-    "tolist": lambda x: x.tolist(),
+    "tolist": lambda x: LINEAR(LINEAR(x)).tolist(),
     "lookup": lambda x: TABLE[x.argmax()] + TABLE[(x[0] * 8).long()],
     "one_hot": lambda x: F.one_hot((x[:2] * 2 + 2).long(), 5),
     "mask": lambda x: x[x > 0].cumsum(0),
@@ -213,6 +214,7 @@ NUMBERS = {
     "integer tensor": (lambda x, s, n: x.long() * s + x.int() * 2, "plan"),
     "tensor of": (lambda x, s, n: torch.tensor([s, 1.0, n]) + torch.full((3,), s), "plan"),
     "compared": (lambda x, s, n: x.clamp(min=s) if s > 0 else x > s, "plan"),
+    "filled": (lambda x, s, n: x.masked_fill(x > 0, s) + torch.where(x > 1, x, s * 2), "plan"),
     "as index": (lambda x, s, n: TABLE[n], "plan"),
     "as size": (lambda x, s, n: x[:n].sum() + sum(range(n)), "plan"),
     "typed": (lambda x, s, n: x * isinstance(s, float) + isinstance(n, float), "plan"),
@@ -269,8 +271,32 @@ def test_numpy_on_arrays_loops(fn):
     check(fn, [x.numpy() for x in vectors(20)], "loop")
 
 
-def test_numpy_on_tensors_loops():
-    check(lambda x: torch.from_numpy(np.sort(x.numpy())), vectors(), "loop")
+@pytest.mark.parametrize(
+    "fn", [lambda x: torch.from_numpy(np.sort(x.numpy())), lambda x: int(np.array(x.numpy()).sum() > 0)]
+)
+def test_numpy_on_tensors_loops(fn):
+    check(fn, [torch.ones(6), *vectors()], "loop")
+
+
+def clamps_its_data(x, k):
+    y = x.clone()
+    y.data = y.data.clamp(min=0)
+    return y
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        clamps_its_data,
+        lambda x, k: x * k if type(k) is int else x,
+        lambda x, k: x * k if isinstance(x.shape[0], int) else x,
+        lambda x, k: x[: math.ceil(x.shape[0] * 0.1 * 3)],
+        lambda x, k: x[: int(len(x) - len(x) * 0.9)],
+    ],
+)
+def test_difference_that_the_first_example_hides(fn):
+    examples = [(torch.ones(27), 1), *((torch.randn(n), n // 10) for n in (10, 20, 30, 20))]
+    assert_same(plan(fn).map(examples), loop(fn, examples))
 
 
 def test_data_dependent_stop_runs_under_vmap():

@@ -1,5 +1,6 @@
 """Functions that depend on more than their arguments, or change more than their result."""
 
+import functools
 import itertools
 import random
 import time
@@ -36,6 +37,19 @@ def counts_in_a_global():
         return x + CALLS
 
     return fn
+
+
+def counts_in_a_method():
+    global CALLS
+    CALLS = 0
+
+    class Counting(nn.Module):
+        def forward(self, x):
+            global CALLS
+            CALLS += 1
+            return x * CALLS
+
+    return Counting()
 
 
 def counts_with_an_iterator():
@@ -90,9 +104,9 @@ def seeds_torch():
 @pytest.mark.parametrize(
     "make",
     [
-        counts_in_a_closure, counts_in_a_global, counts_with_an_iterator, counts_on_a_rare_path,
-        updates_its_statistics, writes_through_data, draws_from_python, draws_from_numpy,
-        draws_from_its_own_generators, makes_a_generator, seeds_torch,
+        counts_in_a_closure, counts_in_a_global, counts_in_a_method, counts_with_an_iterator,
+        counts_on_a_rare_path, updates_its_statistics, writes_through_data, draws_from_python,
+        draws_from_numpy, draws_from_its_own_generators, makes_a_generator, seeds_torch,
     ],
 )  # fmt: skip
 def test_impure_function_loops_locally_and_is_refused_remotely(make):
@@ -119,10 +133,40 @@ def test_chance_on_an_unwatched_path_keeps_a_function_off_vmap():
     def fn(x):
         while x.abs().sum() > 0.01:
             x = x / 2
-        return x + random.random() if x[0] > 0 else x
+        return x + sum(np.random.rand() for _ in "ab") if x[0] > 0 else x
 
     results = plan(fn).map([-torch.ones(3)] + [torch.ones(3)] * 5)
     assert len({float(result[0]) for result in results}) == 6
+
+
+def test_state_set_by_the_first_example_lands_in_the_function_itself():
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.origin = None
+
+        def forward(self, x):
+            if self.origin is None:
+                self.origin = x.clone()
+            return x - self.origin
+
+    module = Centred()
+    assert_same([plan(module).map([x])[0] for x in examples()], loop(Centred(), examples()))
+    assert_same(module.origin, examples()[0])
+
+
+def test_weight_recomputed_on_every_call_is_not_impurity():
+    layer = nn.utils.spectral_norm(nn.Linear(3, 2)).eval()
+    batched = plan(layer)
+    assert_same(batched.map(examples()), loop(layer, examples()))
+    assert batched.tier == "plan"
+
+
+def test_cache_never_keeps_a_stand_in():
+    table = functools.cache(lambda scale: torch.arange(3.0) * scale)
+    given = [(x, index / 4) for index, x in enumerate(examples(30))]
+    assert_same(plan(lambda x, s: x * table(s)).map(given), [x * torch.arange(3.0) * s for x, s in given])
+    assert_same(table(7.0), torch.arange(3.0) * 7)
 
 
 def test_table_built_on_first_use_is_not_impurity():
@@ -158,10 +202,19 @@ def test_one_tensor_given_several_times_is_written_each_time():
     assert_same(plan(doubles_in_place).map([torch.ones(3)] * 3), loop(doubles_in_place, [torch.ones(3)] * 3))
 
 
-def test_change_to_an_argument_s_structure_lands():
-    given = [{"x": x, "y": x} for x in examples()]
-    assert_same(plan(lambda d: d.pop("x")).map(given), examples())
-    assert [list(d) for d in given] == [["y"]] * 8
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda d: d.pop("x"),
+        lambda d: d.update(x=d["x"].relu()),
+        lambda d: d.update(n=d["n"] + 1),
+        lambda d: d["x"].unsqueeze_(0),
+    ],
+)
+def test_change_to_an_argument_s_structure_lands(fn):
+    given, expected = ([{"x": x.clone(), "n": 1} for x in examples()[::-1]] for _ in range(2))
+    assert_same(plan(fn).map(given), loop(fn, expected))
+    assert_same(given, expected)
 
 
 def test_tier_plan_raises_where_it_cannot_be_had():

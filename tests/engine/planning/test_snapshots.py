@@ -47,6 +47,18 @@ def test_snapshot_is_taken_at_construction():
         assert_same(batched.map(XS), [x * (k + 1) + k for x in XS])
 
 
+def test_method_sees_globals_as_they_were(monkeypatch):
+    class Scaled(nn.Module):
+        def forward(self, x):
+            return x * SCALE / len(x)
+
+    batched = plan(Scaled())
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    examples = [torch.randn(length) for length in range(2, 9)]
+    assert_same(batched.map(examples), [x * 2 / len(x) for x in examples])
+    assert "path 2" not in batched.explain()
+
+
 def test_function_still_knows_its_own_objects():
     class Mode:
         pass

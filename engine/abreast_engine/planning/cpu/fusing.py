@@ -24,13 +24,14 @@ MAX_STEPS = 1500
 # The only strings that may reach generated code: options that ops choose from.
 _OPTIONS = {"none", "tanh", "floor", "trunc", "sum", "prod", "mean", "amax", "amin", "L", "U", "reduced"}
 _TINY_PRODUCT = 512  # multiplications; below this a library call per example costs more than the sum
+_OVERFLOW_EARLY = (aten.sinh.default, aten.cosh.default)  # in their vector forms
 _PRODUCTS = (aten.matmul.default, aten.bmm.default)
 _EXACT_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.int16, torch.uint8, torch.bool)
 
 
 def can_fuse(graph: Graph) -> bool:
     for step in graph.steps:
-        if step.op.namespace != "aten" or step.is_random:
+        if step.op.namespace != "aten" or step.is_random or step.op in _OVERFLOW_EARLY:
             return False
         if any(value.dtype not in _EXACT_DTYPES for value in step.outputs):
             return False
@@ -39,7 +40,7 @@ def can_fuse(graph: Graph) -> bool:
             return False
         if step.outputs and any(isinstance(item, str) and item not in _OPTIONS for item in step.arguments):
             return False
-    return 2 <= sum(not step.op.is_view for step in graph.steps) <= MAX_STEPS
+    return 2 <= sum(not step.is_view for step in graph.steps) <= MAX_STEPS
 
 
 class Fused:

@@ -10,7 +10,7 @@ from abreast_engine.planning.choosing import Contest
 from abreast_engine.planning.cpu.fusing import Fused, can_fuse
 from abreast_engine.planning.cpu.kernels import Layer, with_kernels
 from abreast_engine.planning.reusing import with_buffers_reused
-from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.agreement import agree, precision_of
 from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes
 
@@ -27,7 +27,7 @@ class TunedStage:
         self._graph, self._symbols = graph, graph.symbols
         plain = with_kernels(graph, cpu)
         self._layers = [step.op for step in plain.steps if isinstance(step.op, Layer)]
-        others = [step.op for step in plain.steps if not isinstance(step.op, Layer) and not step.op.is_view]
+        others = [step.op for step in plain.steps if not isinstance(step.op, Layer) and not step.is_view]
         light = sum(op not in _HEAVY_OPS for op in others)
         self._has_chains, self._steps = 4 * light >= len(self._layers) + len(others), len(plain.steps)
         self._can_fuse = can_fuse(graph)
@@ -118,7 +118,7 @@ class TunedStage:
     def _verify(self, bucket: int, sizes: Sizes, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         plain, *others = self._candidates
         expected: Sequence[Tensor] = plain(sizes, *inputs)
-        sound = [run for run in others if _gives(run, sizes, inputs, expected)]
+        sound = [run for run in others if self._gives(run, sizes, inputs, expected)]
         if sound != others:
             self._restart([plain, *sound])
         self._verified.add(bucket)
@@ -129,9 +129,10 @@ class TunedStage:
         self._chosen.clear()
         self._verified.clear()
 
-
-def _gives(run: Compiled, sizes: Sizes, inputs: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    try:
-        return agree(run(sizes, *inputs), expected)
-    except RuntimeError:
-        return False
+    def _gives(
+        self, run: Compiled, sizes: Sizes, inputs: Sequence[Tensor], expected: Sequence[Tensor]
+    ) -> bool:
+        try:
+            return agree(run(sizes, *inputs), expected, precision_of(self._graph))
+        except RuntimeError:
+            return False

@@ -8,7 +8,7 @@ from torch import Tensor
 from abreast_engine.planning.checks import with_deferred_checks
 from abreast_engine.planning.reusing import with_buffers_reused
 from abreast_engine.planning.simplifying import Replacement, rewritten
-from abreast_engine.programs.agreement import agree
+from abreast_engine.programs.agreement import agree, precision_of
 from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes, Step, Value
 from abreast_engine.programs.sizes import Symbol, evaluate
@@ -31,11 +31,21 @@ def bucket_for(count: int) -> int:
     return power * 3 // 4 if count > 2 and count <= power * 3 // 4 else power
 
 
-def record_cuda_graph(run: Callable[[], Sequence[Tensor]]) -> tuple[Sequence[Tensor], Callable[[], object]]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = run()
-    return outputs, graph.replay
+def cuda_graph_recorder(device: torch.device) -> Record:
+    """Its graphs share their memory, so they must run one at a time and have their outputs copied out."""
+    pool = torch.cuda.graph_pool_handle()
+
+    def record(run: Callable[[], Sequence[Tensor]]) -> tuple[Sequence[Tensor], Callable[[], object]]:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        with torch.cuda.device(device), torch.cuda.graph(graph, pool, stream, "thread_local"):
+            outputs = run()
+        return outputs, graph.replay
+
+    return record
+
+
+def in_full_precision(graph: Graph) -> Graph:
+    return rewritten(graph, _convolution_in_full_precision)
 
 
 class GpuStage:
@@ -44,7 +54,7 @@ class GpuStage:
     ) -> None:
         """`rows` counts positions that the stage treats independently, if it has such a size."""
         self._graph = graph
-        checked, self._has_checks = with_deferred_checks(rewritten(graph, _convolution_in_full_precision))
+        checked, self._has_checks = with_deferred_checks(in_full_precision(graph))
         self._run: Compiled = compile_graph(with_buffers_reused(checked), device)
         self._rows, self._record = rows, record if _can_record(graph, rows) else None
         self._calls: dict[int, int] = {}
@@ -91,7 +101,7 @@ class GpuStage:
             bucket = _Bucket(
                 self._graph, self._rows, size, inputs, lambda *xs: self._run(sizes, *xs), self._record
             )
-            return bucket if agree(bucket.run(count, inputs), expected) else None
+            return bucket if agree(bucket.run(count, inputs), expected, precision_of(self._graph)) else None
         except RuntimeError:  # an op that cannot be recorded
             self._record = None
             return None
@@ -111,7 +121,12 @@ class _Bucket:
         ]
         self._fill(inputs[0].shape[self._in_dims[0]], inputs)
         run(*self._inputs)  # libraries pick their kernels on first meeting a shape, which cannot be recorded
-        self._outputs, self._replay = record(lambda: run(*self._inputs))
+        self._outputs, self._replay = record(
+            lambda: [x.clone(memory_format=torch.contiguous_format) for x in run(*self._inputs)]
+        )
+        # Spoilt, so that the check cannot pass a graph that replays nothing.
+        for output in self._outputs:
+            output.copy_(output.logical_not())
 
     def run(self, count: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         self._fill(count, inputs)
