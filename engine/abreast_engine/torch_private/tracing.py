@@ -12,12 +12,12 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import DynamicOutputShapeException
-from torch._subclasses.fake_tensor import FakeTensorMode as _FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from abreast_engine.errors import CaptureError
 from abreast_engine.programs.sizes import Formula, Symbol, Term
 from abreast_engine.torch_private.dispatch import DispatchMode, pop_mode, push_mode
+from abreast_engine.torch_private.fake_mode import FakeMode
 
 NeedsShape = DynamicOutputShapeException
 
@@ -49,7 +49,7 @@ class FakeWorld:
 
     def __init__(self) -> None:
         self._env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
-        self._mode = _FakeTensorMode(shape_env=self._env, allow_fallback_kernels=False)
+        self._mode = FakeMode(shape_env=self._env, allow_fallback_kernels=False)
         self._symbols: dict[sympy.Symbol, Symbol] = {}
         # Whether terms may be written in whichever of two equal symbols torch prefers. Not so if one of them
         # is only known part of the way through.
