@@ -1,6 +1,7 @@
 """Functions that depend on more than their arguments, or change more than their result."""
 
 import functools
+import gc
 import itertools
 import random
 import time
@@ -220,3 +221,15 @@ def test_change_to_an_argument_s_structure_lands(fn):
 def test_tier_plan_raises_where_it_cannot_be_had():
     with pytest.raises(CaptureError, match=r"NumPy at test_purity\.py"):
         plan(lambda x: np.sort(x.numpy()), tier="plan").map(examples())
+
+
+def test_what_the_garbage_collector_runs_is_not_the_functions_doing():
+    def littering(x):
+        return x * len([[] for _ in range(5000)])
+
+    gc.callbacks.append(lambda phase, info: time.perf_counter())
+    try:
+        batched = plan(littering, tier="plan")
+        assert_same(batched.map(examples()), loop(littering, examples()))
+    finally:
+        gc.callbacks.pop()
