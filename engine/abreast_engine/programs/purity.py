@@ -1,6 +1,5 @@
 """Calls a function directly, and watches for anything that a replay of its ops would not reproduce."""
 
-import gc
 import sys
 import types
 from collections.abc import Callable
@@ -120,21 +119,17 @@ class Watch:
             _torch_generators(),
         )
         identity = nests.identity_of(arguments)
-        route = Route()
-        collecting = gc.isenabled()
-        gc.disable()  # what a collection's callbacks and finalizers do is not the function's doing
-        sys.setprofile(on_event)
-        try:
-            with torch.enable_grad(), sparing_the_gpu(), route:
-                trial.result = self.fn(*arguments)
-        except Exception as error:
-            trial.error = error
-        except _Stop:
-            pass
-        finally:
-            sys.setprofile(None)
-            if collecting:
-                gc.enable()
+        with Route() as route:
+            sys.setprofile(on_event)
+            try:
+                with torch.enable_grad(), sparing_the_gpu():
+                    trial.result = self.fn(*arguments)
+            except Exception as error:
+                trial.error = error
+            except _Stop:
+                pass
+            finally:
+                sys.setprofile(None)
         trial.route, trial.draws = route.digest, _torch_generators() != torch_before
         # NumPy's draws make no event, and another thread may have made them.
         if "random" in names and legacy_numpy_state() != numpy_mark:

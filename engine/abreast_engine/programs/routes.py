@@ -4,6 +4,7 @@ A stand-in is not quite the real thing: `type(n) is int` tells them apart. If th
 call went the same way through the user's code, no such question changed what was recorded.
 """
 
+import gc
 import sys
 import types
 from typing import Any
@@ -20,12 +21,16 @@ class Route:
         self.rearranges_floats = False  # sympy would rewrite `n * 0.1 * 3`, which then rounds differently
 
     def __enter__(self) -> "Route":
+        self._collecting = gc.isenabled()
+        gc.disable()  # what a collection's callbacks and finalizers do is not the function's doing
         sys._getframe().f_trace_opcodes = True  # Python 3.12 reports opcodes only if a frame has asked before
         sys.settrace(self._on_call)
         return self
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(None)
+        if self._collecting:
+            gc.enable()
 
     def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
         file = frame.f_code.co_filename

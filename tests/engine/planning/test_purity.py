@@ -225,7 +225,7 @@ def test_tier_plan_raises_where_it_cannot_be_had():
 
 def test_what_the_garbage_collector_runs_is_not_the_functions_doing():
     def littering(x):
-        return x * len([[] for _ in range(5000)])
+        return x * len(list(map(list, [()] * 5000)))
 
     gc.callbacks.append(lambda phase, info: time.perf_counter())
     try:
