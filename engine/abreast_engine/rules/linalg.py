@@ -14,8 +14,8 @@ aten = torch.ops.aten
 @batches("""
     _cdist_backward _cdist_forward _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_svd
     cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex linalg_eig linalg_inv_ex
-    linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_qr linalg_solve_triangular
-    triangular_solve tril triu
+    linalg_ldl_factor_ex linalg_lu linalg_lu_factor_ex linalg_matrix_sqrth linalg_polar linalg_qr
+    linalg_solve_triangular triangular_solve tril triu
 """)
 @batches("linalg_householder_product", tau=1)
 @batches("linalg_ldl_solve linalg_lu_solve", pivots=1)
