@@ -9,14 +9,14 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from tests.client.test_docs import blocks
 from tests.deployment.containers import output
 from tests.servers import ROOT, environment, running
 
 pytestmark = pytest.mark.timeout(1800)
 
-README = (ROOT / "README.md").read_text()
-JOB, APP = re.findall(r"```python\n(.*?)```", README, re.DOTALL)[:2]
-CURL = re.search(r"^curl .*", README, re.MULTILINE).group()
+JOB, APP, *_ = [code for language, code in blocks("README.md") if language == "python"]
+CURL = re.search(r"(?m)^curl .*", (ROOT / "README.md").read_text()).group()
 
 
 def wheel(folder):
