@@ -98,11 +98,14 @@ def memory(workload, seconds):
             while name == ABREAST and len(server.memory()) > 1 + len(server.workers()):  # it is compiling
                 time.sleep(1)
             load(server, workload, 64, 2)
-            sizes[name] = list(server.memory().values())
-    print(f"\nmemory: {workload}, MiB of PSS with one worker")
-    for name, each in sizes.items():
-        print(f"  {name:24} {sum(each):9,.0f}   " + " + ".join(f"{size:.0f}" for size in each))
-    print(f"  ratio {sum(sizes[ABREAST]) / sum(sizes[_ONE_WORKER]):.2f}; target: 1.25 at most", flush=True)
+            busy = sum(server.memory().values())
+            time.sleep(2)
+            sizes[name] = busy, sum(server.memory().values())
+    print(f"\nmemory: {workload}, MiB of PSS with one worker, as load ends and 2 s later")
+    for name, (busy, idle) in sizes.items():
+        print(f"  {name:24} {busy:9,.0f} {idle:9,.0f}")
+    ratios = [f"{ours / theirs:9.2f}" for ours, theirs in zip(*sizes.values(), strict=True)]
+    print(f"  {'ratio (target 1.25)':24}", *ratios, flush=True)
 
 
 def main():

@@ -1,11 +1,13 @@
 """The cores and memory that this process may use, container limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 _CORES_PER_WORKER = 8  # past this, a second process does more than more threads
+_LARGEST_REUSED = 31 << 20
 
 
 def cores(root: Path = Path("/")) -> int:
@@ -21,6 +23,16 @@ def memory(root: Path = Path("/")) -> int:
 
 def cpu_workers() -> int:
     return max(cores() // _CORES_PER_WORKER, 1)
+
+
+def reuse_large_buffers() -> None:
+    """glibc gets fresh pages for each large buffer, such as an image, until a larger one has been freed."""
+    bytes(_LARGEST_REUSED)
+
+
+def release_free_memory() -> None:
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps it otherwise
+        trim(0)
 
 
 def _limits(root: Path, controller: str, *files: str) -> Iterator[list[int]]:

@@ -1,6 +1,7 @@
 """Runs a front under uvicorn until a signal stops it."""
 
 import asyncio
+import contextlib
 import gc
 import resource
 import signal
@@ -11,6 +12,7 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from abreast_server import machine
 from abreast_server.announcing import announce
 from abreast_server.front import Front
 from abreast_server.http.access import is_loopback
@@ -31,7 +33,8 @@ def serve(file: Path | None, settings: Settings) -> None:
             f"listening on {settings.host!r} needs an API key: set ABREAST_API_KEY or --api-key-file"
         )
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # a soft limit of 1,024 is usual
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
+    with contextlib.suppress(ValueError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         listener = socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
@@ -79,6 +82,7 @@ async def _run(app: AppSource | None, settings: Settings, listener: socket.socke
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)
     gc.freeze()
+    machine.reuse_large_buffers()
     scheme = "https" if settings.ssl_certfile else "http"
     url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
     print(f"Abreast is listening on {url}", flush=True)

@@ -131,7 +131,6 @@ def soak(server, requests, stages):
     for _ in range(stages):
         uvloop.run(stage())
         memory.append(server.private_memory())
-    assert server.metric("abreast_worker_restarts_total") == 0
     return tally, memory
 
 
@@ -139,6 +138,7 @@ if __name__ == "__main__":
     with serve(APP) as running:
         began = time.monotonic()
         counts, sizes = soak(running, int(sys.argv[1]) if sys.argv[1:] else 1_000_000, stages=10)
+        assert running.metric("abreast_worker_restarts_total") == 0
     print(f"Every reply was right, in {time.monotonic() - began:.0f} s: {dict(counts)}")
     print("MiB after each tenth:", *(f"{size:.0f}" for size in sizes))
     assert sizes[-1] - sizes[2] < MOST_GROWTH_MIB, "memory has grown"

@@ -3,14 +3,17 @@
 import contextlib
 import gzip
 import json
+import os
 import re
+import signal
 import socket
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tests.server.soak import APP, KINDS, MANNERS, soak
-from tests.servers import post, serve
+from tests.servers import post, serve, wait_until
 
 from abreast_server.scheduler import Ticket
 from abreast_server.workers.reporting import Reporter
@@ -132,7 +135,22 @@ def test_metrics_are_kept_for_each_function(exact):
     assert exact.metric("abreast_queue_seconds_count", function="look_up") >= 2
 
 
-def test_a_short_soak(exact):
+def test_a_function_sees_a_weight_that_another_has_changed(exact):
+    for value in (2, 5):
+        assert exact.call("set_weight", value=value).json() == {"result": 9 * value}
+        assert exact.call("product", x=[1, 2, 3]).json() == {"result": [6 * value] * 3}
+
+
+def test_a_short_soak_in_which_a_worker_is_killed(exact):
     """It checks every reply. Only the long one can judge memory."""
-    tally, _ = soak(exact, 6000, stages=1)
+    (worker,) = exact.workers()
+    before = exact.metric("abreast_batch_size_sum", function="negate")
+    with ThreadPoolExecutor() as threads:
+        soaking = threads.submit(soak, exact, 8000, stages=1)
+        wait_until(
+            lambda: soaking.done() or exact.metric("abreast_batch_size_sum", function="negate") > before
+        )
+        os.kill(worker, signal.SIGKILL)
+        tally, _ = soaking.result()
     assert tally.keys() == {*KINDS, *MANNERS}
+    assert exact.metric("abreast_worker_restarts_total") == 1

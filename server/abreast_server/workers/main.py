@@ -15,10 +15,12 @@ from pathlib import Path
 
 import msgspec
 
+from abreast_server import machine
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, frame
 
 # Waking a sleeping core takes longer than a small batch does, and the next batch is often this near.
 _AWAKE_SECONDS = 0.0002
+_IDLE_MILLISECONDS = 1000
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -42,37 +44,42 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         explained = isinstance(error, SystemExit) and isinstance(error.code, str) and error.code
         channel.sendall(frame(Hello(error=explained or traceback.format_exc())))
         return
+    machine.reuse_large_buffers()
     channel.sendall(hello)
     decode = msgspec.msgpack.Decoder(Work).decode
     arrivals = select.poll()
     arrivals.register(channel, select.POLLIN)
     while True:
-        channel.sendall(frame(executor.run(decode(_read_message(incoming)))))
+        work = decode(_read_message(incoming))
+        work.bodies += [_read(incoming, size) for size in work.trailing]
+        channel.sendall(frame(executor.run(work)))
+        del work
         awake_until = time.perf_counter() + _AWAKE_SECONDS
         while not arrivals.poll(0) and time.perf_counter() < awake_until:
             os.sched_yield()
+        if not arrivals.poll(_IDLE_MILLISECONDS):
+            machine.release_free_memory()
 
 
 def _limit_memory(assignment: Assignment) -> None:
     """If the machine runs out, the kernel must pick a worker and not the front. Only Linux can be asked."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    if assignment.app is None:
+    if assignment.app is None and sys.platform == "linux":
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         most = assignment.program_bytes if hard < 0 else min(assignment.program_bytes, hard)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a caller who crashes it must not fill the disk
 
 
-def _read_message(incoming: BufferedReader) -> bytearray:
+def _read_message(incoming: BufferedReader) -> bytes:
     return _read(incoming, LENGTH.unpack(_read(incoming, LENGTH.size))[0])
 
 
-def _read(incoming: BufferedReader, size: int) -> bytearray:
-    buffer = bytearray(size)
-    if incoming.readinto(buffer) < size:
+def _read(incoming: BufferedReader, size: int) -> bytes:
+    if len(data := incoming.read(size)) < size:
         _end()
-    return buffer
+    return data
 
 
 def _end_with_front(lifeline_fd: int) -> None:

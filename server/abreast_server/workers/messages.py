@@ -65,6 +65,7 @@ class Work(msgspec.Struct, array_like=True):
     culprits: dict[int, tuple[str, str]] | None = None
     blobs: dict[str, str] = {}  # files, by digest
     abandoned: bool = False  # forget the paused batch
+    trailing: list[int] = []  # if long bodies follow the message raw, to spare two copies: their sizes
 
 
 class Outcome(msgspec.Struct, array_like=True):

@@ -13,6 +13,7 @@ import msgspec
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Outcome, Work, frame
 
 _SOCKET_BYTES = 4 << 20
+_LONG_BODY = 32 << 10
 _SECRETS = ("ABREAST_API_KEY", "ABREAST_SSL_KEYFILE_PASSWORD")
 _decode_outcome = msgspec.msgpack.Decoder(Outcome).decode
 
@@ -60,7 +61,11 @@ class ProcessWorker:
         return msgspec.msgpack.decode(await self._channel.exchange(self._assignment), type=Hello)
 
     async def run(self, work: Work) -> Outcome:
-        return _decode_outcome(await self._channel.exchange(work))
+        sizes = list(map(len, bodies := work.bodies))
+        if sum(sizes) <= _LONG_BODY * len(sizes):
+            return _decode_outcome(await self._channel.exchange(work))
+        work = msgspec.structs.replace(work, bodies=[], trailing=sizes)
+        return _decode_outcome(await self._channel.exchange(work, *bodies))
 
     async def ended(self) -> str:
         assert self._process, "the worker has not started"
@@ -89,11 +94,13 @@ class _Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._loop = asyncio.get_running_loop()
 
-    def exchange(self, message: msgspec.Struct) -> asyncio.Future[memoryview]:
+    def exchange(self, message: msgspec.Struct, *trailing: bytes) -> asyncio.Future[memoryview]:
         if self._transport.is_closing():
             raise WorkerLost
         self._answer = self._loop.create_future()
         self._transport.write(frame(message))
+        if trailing:
+            self._transport.writelines(trailing)
         return self._answer
 
     def data_received(self, data: bytes) -> None:
