@@ -113,9 +113,7 @@ def running(command, ready, **env):
     key = env.get("ABREAST_API_KEY")
     headers = {"authorization": f"Bearer {key}"} if key else {}
     with tempfile.NamedTemporaryFile() as log, httpx.Client(timeout=90, headers=headers) as http:
-        process = subprocess.Popen(
-            command, stdout=log, stderr=log, cwd=ROOT, env=environment(**env), process_group=0
-        )
+        process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment(**env))
         try:
             server = Server(process, Path(log.name), http)
             server.url = http.base_url = server.wait_for_log(r"https?://127\.0\.0\.1:\d+").group()
@@ -123,10 +121,13 @@ def running(command, ready, **env):
             yield server
         finally:
             process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            try:
                 process.wait(5)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            except subprocess.TimeoutExpired:
+                for pid in (pids := [process.pid]):
+                    pids += children(pid)
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)
             process.wait()
 
 
