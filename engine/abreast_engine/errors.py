@@ -2,16 +2,15 @@
 
 import functools
 import os
-import site
 import sys
 import sysconfig
 from types import FrameType
 
 UNKNOWN_LINE = "an unknown line"
-_LIBRARY_FOLDERS = (
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+_LIBRARY_PREFIXES = (
     os.path.dirname(__file__) + os.sep,
-    *(os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())),
-    os.path.join(site.getusersitepackages(), ""),
+    sysconfig.get_path("stdlib") + os.sep,
     "<frozen",
     "<eval_with_key",
 )
@@ -57,7 +56,7 @@ def first_line(error: BaseException) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    return not filename.startswith(_LIBRARY_FOLDERS)
+    return not filename.startswith(_LIBRARY_PREFIXES) and _PACKAGE_FOLDERS.isdisjoint(filename.split(os.sep))
 
 
 def user_line(frame: FrameType | None = None) -> str:

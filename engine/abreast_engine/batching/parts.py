@@ -43,12 +43,17 @@ class Part:
     error: Exception | None = None  # what the function raised for them, in place of a result
 
 
-def run_in_parts(fn: Callable[..., Any], args: tuple[Any, ...], fallback: Fallback = "loop") -> list[Part]:
-    """Runs `fn(*args)` with every tensor in `args` batched at dim 0, and with independent draws."""
+def run_in_parts(fn: Callable[..., Any], args: tuple[Any, ...], fewest: int = 1) -> list[Part]:
+    """Runs `fn(*args)` with every tensor in `args` batched at dim 0, and with independent draws.
+
+    A part that splits off with fewer than `fewest` examples is left out, unless it has draws to replay.
+    """
     leaves, structure = tree_flatten(args)
     dims = [0 if isinstance(leaf, Tensor) else None for leaf in leaves]
-    call = Call(leaves[dims.index(0)].size(0), "different", fallback)
-    return list(Runner(call, lambda leaves: fn(*tree_unflatten(leaves, structure)), Arguments(leaves, dims)))
+    call = Call(leaves[dims.index(0)].size(0), "different", "loop")
+    runner = Runner(call, lambda leaves: fn(*tree_unflatten(leaves, structure)), Arguments(leaves, dims))
+    runner.fewest = fewest
+    return list(runner)
 
 
 class Runner:
@@ -59,6 +64,7 @@ class Runner:
     ) -> None:
         self.call, self.fn, self.arguments = call, fn, arguments
         self.last_wanted: int | None = None  # set to skip the examples after this one
+        self.fewest = 1
         call.traced = any(is_fake(innermost(argument.tensor)) for argument in arguments.batched.values())
         call.tasks += [Task(rows) for rows in reversed(self._first_groups(chunk_size))]
 
@@ -76,6 +82,8 @@ class Runner:
         while self.call.tasks:
             task = self.call.tasks.pop()
             if task.rows is not None and not self._wanted(task.rows[0]):
+                continue
+            if task.rows is not None and len(task.rows) < self.fewest and not task.draws:
                 continue
             for tensor in self.arguments.shared if self.call.overwritten else ():
                 undo(self.call.overwritten.pop(memory_of(tensor), {}))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from abreast_engine.programs.indices import sparing_the_gpu
 from abreast_engine.programs.purity import Trial
 from abreast_engine.programs.standins import StandIns
 from abreast_engine.torch_private.tensors import version_of
+
+_FEWEST = 8  # examples that are worth running the function again for, rather than calling it on each
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +40,7 @@ class _Unbatched:
 def run_under_vmap(
     fn: Callable[..., Any], outline: nests.Outline, block: Block, trial: Trial
 ) -> tuple[list[Results], list[int]]:
-    """The results, and the rows for which the function raised. Raises if the function cannot run this way."""
+    """The results, and the rows left to be called directly. Raises if the function cannot run this way."""
     kinds = nests.leaf_kinds(outline)
     stand_ins = StandIns(lazy_numbers=True)
 
@@ -54,14 +57,14 @@ def run_under_vmap(
     with torch.inference_mode(False), torch.set_grad_enabled(trial.uses_autograd), sparing_the_gpu():
         inputs = [tensor.detach().clone() for tensor in block.tensors]
         versions = list(map(version_of, inputs))
-        parts = run_in_parts(example, tuple(inputs))
+        parts = run_in_parts(example, tuple(inputs), _FEWEST)
     stand_ins.check(trial.uses_numpy)
     if versions != list(map(version_of, inputs)):
         raise CaptureError("it changes its arguments")
-    results, failed = [], []
-    for part in parts:
-        if part.error is None:
-            results.append(Results(part.leaves[0].value, block_of(part, block.rows, first=1)))
-        else:
-            failed += (block.rows if part.rows is None else block.rows[part.rows]).tolist()
-    return results, failed
+    results = [
+        Results(part.leaves[0].value, block_of(part, block.rows, first=1))
+        for part in parts
+        if part.error is None
+    ]
+    done = np.concatenate([block.rows[:0], *(each.block.rows for each in results)])
+    return results, np.setdiff1d(block.rows, done).tolist()

@@ -111,11 +111,7 @@ def listed(results: Sequence[Results], outcomes: dict[int, Any], count: int) -> 
     listed = [outcomes.get(row) for row in range(count)]
     for each in results:
         columns = map(_unstacked, each.block.tensors, nests.leaf_kinds(each.outline))
-        if len(each.outline) == 1:
-            built = next(columns)
-        else:
-            examples = zip(*columns, strict=True) if each.block.tensors else [()] * len(each.block)
-            built = [nests.rebuild(each.outline, iter(leaves)) for leaves in examples]
+        built = nests.rebuild_each(each.outline, columns, len(each.block))
         for row, result in zip(each.block.rows.tolist(), built, strict=True):
             listed[row] = result
     return listed

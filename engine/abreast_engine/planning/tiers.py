@@ -170,7 +170,7 @@ class Tiers:
             self.not_batched = self.not_planned
         if self.not_batched is None and len(block) > 1 and block.tensors:
             try:
-                results, failed = self._run_under_vmap(outline, self._at_home(outline, block))
+                results, left = self._run_under_vmap(outline, self._at_home(outline, block))
             except ImpureError:
                 raise
             except Exception as error:
@@ -179,7 +179,7 @@ class Tiers:
                 routed.results += [
                     Results(each.outline, each.block.beside(block)) if self.home else each for each in results
                 ]
-                routed.direct += failed
+                routed.direct += left
                 return
         routed.direct += block.rows.tolist()
 
@@ -192,28 +192,24 @@ class Tiers:
         if not self._vmap_checked and self.paths.watch.may_have_effects:
             raise CaptureError("it may use chance, the clock or I/O on a path that has not been watched")
         with watch() as events:
-            results, failed = run_under_vmap(self.paths.snapshot.fn, outline, block, self._trial)
+            results, left = run_under_vmap(self.paths.snapshot.fn, outline, block, self._trial)
         self.events = dict.fromkeys(list(self.events | dict.fromkeys(events))[:_MAX_EVENTS])
-        if not self._vmap_checked:
-            self._check(outline, block, results, failed)
-        return results, failed
+        if results and not self._vmap_checked:
+            self._check(outline, block, results[0])
+        return results, left
 
-    def _check(self, outline: nests.Outline, block: Block, results: list[Results], failed: list[int]) -> None:
-        """Compares the first example that the function does not raise on with a direct call."""
-        row = int(results[0].block.rows[0]) if results else failed[0]
-        call = Call(outline, block.example(block.rows.tolist().index(row)))
-        trial = self.paths.trial(call)
-        if results and trial.error is None:
+    def _check(self, outline: nests.Outline, block: Block, results: Results) -> None:
+        """Compares one example with a direct call."""
+        trial = self.paths.trial(
+            Call(outline, block.example(block.rows.tolist().index(results.block.rows[0])))
+        )
+        if trial.error is None:
             expected = Expected.of(trial)
             reached = [*block.tensors, *self.paths.watch.state.reached]
             precision = loosest([torch.float32, *(x.dtype for x in reached if isinstance(x, torch.Tensor))])
-            actual = results[0].block.example()
-            if expected.outline == results[0].outline and agree(
-                actual, expected.results, None if trial.draws else precision
-            ):
-                self._vmap_checked = True
-                return
-        if results or trial.error is None:
+            same = agree(results.block.example(), expected.results, None if trial.draws else precision)
+            self._vmap_checked = same and expected.outline == results.outline
+        if not self._vmap_checked:
             raise CaptureError("under vmap it gave another outcome than a direct call")
 
 

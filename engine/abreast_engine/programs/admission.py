@@ -76,6 +76,11 @@ class _Checker:
         for node in contents.nodes:
             _need(node.op in _allowed_names(), f"uses {node.op[:80]!r}, which submitted programs may not use")
             _need(node.op != "expect" or len(node.args) == 1, "has a guard without one condition")
+            if node.op.startswith("aten.grid_sampler"):  # with any other mode it writes no output
+                modes = node.args[2:4]
+                _need(
+                    len(modes) == 2 and {*map(repr, modes)} <= {*"012"}, "samples a grid in an unknown mode"
+                )
             self.arguments((*node.args, *node.kwargs.values()))
             self.define(node.result, node.op)
         self.arguments(contents.outputs)

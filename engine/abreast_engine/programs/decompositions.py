@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast_engine.batching.op_facts import facts_of
 from abreast_engine.programs import recurrent
-from abreast_engine.rules.table import require
+from abreast_engine.rules.table import ops, require
 from abreast_engine.torch_private.decompositions import torch_decomposition
 from abreast_engine.torch_private.ops import Op
 
@@ -60,9 +60,13 @@ _OWN: dict[Op, Callable[..., Any] | None] = {
     aten.equal.default: _equal,
     aten.allclose.default: lambda *args, **kwargs: bool(torch.isclose(*args, **kwargs).all()),
     aten.is_nonzero.default: _is_nonzero,
-    # As a gather, its targets are checked like any other index.
+    # Their kernels trust their arguments; their parts do not.
     **{
-        op: torch_decomposition(op) for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+        op: torch_decomposition(op)
+        for op in ops("""
+            _log_softmax_backward_data _softmax_backward_data _weight_norm_interface nll_loss2d_forward
+            nll_loss_forward soft_margin_loss
+        """)
     },
 }
 

@@ -87,23 +87,32 @@ def _is_plain_object(nest: object) -> bool:
 
 
 def rebuild(outline: Outline, leaves: Iterator[Any]) -> Any:
+    return rebuild_each(outline, ([leaf] for leaf in leaves), 1)[0]
+
+
+def rebuild_each(outline: Outline, columns: Iterator[Sequence[Any]], count: int) -> Sequence[Any]:
+    """`count` nests, from a column for each leaf."""
     if len(outline) == 1:
-        return next(leaves)
+        return next(columns)
     kind, detail, *children = outline
     if kind is None:
-        return detail[1]
-    items = [rebuild(child, leaves) for child in children]
+        return [detail[1]] * count
+    built = [rebuild_each(child, columns, count) for child in children]
+    rows = zip(*built, strict=True) if built else [()] * count
     if kind is dict:
-        return dict(zip(detail, items, strict=True))
-    if detail is None:
-        return kind(items)
-    if kind is tuple:
-        return detail(*items) if hasattr(detail, "_fields") else detail(items)
-    record = detail.__new__(detail)
-    vars(record).update(items[-1])
-    if kind is OrderedDict:
-        for key, item in items[0].items():
-            OrderedDict.__setitem__(record, key, item)
+        return [dict(zip(detail, row, strict=True)) for row in rows]
+    if detail is None or kind is tuple:
+        make: Any = getattr(detail, "_make", detail or kind)
+        return list(map(make, rows))
+    return [_record(detail, *row) for row in rows]
+
+
+def _record(kind: Any, *parts: dict[Any, Any]) -> Any:
+    """From its attributes, after its items if it is an ordered dict. Its own constructor is not run."""
+    record = kind.__new__(kind)
+    vars(record).update(parts[-1])
+    for key, item in parts[0].items() if len(parts) > 1 else ():
+        OrderedDict.__setitem__(record, key, item)
     return record
 
 

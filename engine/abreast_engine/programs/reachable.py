@@ -72,7 +72,7 @@ def parts(item: Any) -> dict[Any, Any]:
         named = dict(enumerate(item.__bases__)) | dict(vars(item)) if is_users(item) else {}
         return {name: part for name, part in named.items() if name != "__slotnames__"}  # copying caches that
     if is_instance(item):
-        slots = {name: getattr(item, name, None) for name in getattr(item, "__slots__", ())}
+        slots = {name: getattr(item, name, None) for name in getattr(type(item), "__slots__", ())}
         return {"<class>": type(item)} | getattr(item, "__dict__", {}) | slots
     return {}
 

@@ -11,6 +11,11 @@ from abreast_engine.programs.graph import leaves
 from abreast_engine.programs.numbers import Number, call_with_numbers, is_number
 from abreast_engine.torch_private.tracing import hint
 
+_WATCHED = {
+    "tensor", "as_tensor", "asarray", "full", "numpy", "item", "__array__", "__bool__", "__set__",
+    "__getitem__", "__setitem__",
+}  # fmt: skip
+
 
 class Array(np.ndarray[Any, Any]):
     """An array that may only be turned into a tensor, or returned.
@@ -87,6 +92,8 @@ class StandIns(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__name__", None) not in _WATCHED:  # a Number among the arguments looks after itself
+            return func(*args, **kwargs)
         if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], Array):
             tensor = torch.as_tensor(_taken(args[0]), *args[1:], **kwargs)
             return tensor.clone() if func is torch.tensor else tensor

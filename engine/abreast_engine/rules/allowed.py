@@ -43,12 +43,17 @@ _FAMILIES = {
         index_reduce masked_scatter scatter scatter_add scatter_reduce take
     """,
     "linear algebra": """
-        _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _linalg_check_errors _linalg_det
-        _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_forward addbmm addmm addmv addr
+        _cdist_forward _euclidean_dist _linalg_check_errors _linalg_det
+        _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd addbmm addmm addmv addr
         baddbmm bmm.default cholesky cholesky_inverse cholesky_solve dot linalg_cholesky_ex linalg_cross
         linalg_eig linalg_inv_ex linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_matrix_exp linalg_pinv
         linalg_qr linalg_solve_triangular linear.default matmul.default mm.default mv vdot
         triangular_solve
+    """,
+    "Fourier transforms": """
+        fft_fft.default fft_fft2.default fft_fftn.default fft_hfft.default fft_ifft.default fft_ifft2.default
+        fft_ifftn.default fft_ihfft.default fft_irfft.default fft_irfft2.default fft_irfftn.default
+        fft_rfft.default fft_rfft2.default fft_rfftn.default
     """,
     "images": """
         _adaptive_avg_pool2d _adaptive_avg_pool3d _upsample_bicubic2d_aa.vec _upsample_bilinear2d_aa.vec
@@ -59,15 +64,17 @@ _FAMILIES = {
         upsample_trilinear3d.vec _upsample_bicubic2d_aa _upsample_bilinear2d_aa
     """,
     "layers and losses": """
-        _assert_async _weight_norm_interface binary_cross_entropy binary_cross_entropy_with_logits
+        _assert_async binary_cross_entropy binary_cross_entropy_with_logits
         group_norm.default huber_loss layer_norm.default log_sigmoid_forward mse_loss native_layer_norm
-        scaled_dot_product_attention.default smooth_l1_loss soft_margin_loss native_group_norm
+        scaled_dot_product_attention.default smooth_l1_loss native_group_norm
     """,
     "gradients": """
-        _log_softmax_backward_data _softmax_backward_data diagonal_backward select_backward slice_backward
+        diagonal_backward select_backward slice_backward
     """,
 }
 
+_UNCHECKED = ("polynomial", "soft_margin_loss")  # elementwise, but odd arguments leave their output unwritten
+
 for _op in (*ops(" ".join(_FAMILIES.values())), *pointwise_ops(), *ops("clamp.Tensor")):
-    if not schema(_op).is_mutable:
+    if not schema(_op).is_mutable and not any(name in _op.name() for name in _UNCHECKED):
         entry(_op).allowed = True

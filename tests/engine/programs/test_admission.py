@@ -69,6 +69,8 @@ def one_node(op, *args, result=Ref(2), **kwargs):  # noqa: B008
         (one_node("aten.zeros.default", Items((Formula("eval", ()),))), "unknown function"),
         (one_node("aten.zeros.default", Items((Formula("mul", (9,) * 999),))), "more than 256 terms"),
         (one_node("aten.zeros.default", Items((1,)), layout=Named("sparse_coo")), "unknown constant"),
+        (one_node("aten.grid_sampler_2d.default", Ref(0), Ref(0), 7, 0, False), "unknown mode"),
+        (one_node("aten._fft_c2c.default", Ref(0), Items((9,)), 0, True), "may not use"),
         ({"weights": (Weight("../secret", "float32", (1,)),)}, "digest"),
         ({"format": 99}, "format 99"),
     ],

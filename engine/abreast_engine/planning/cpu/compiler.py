@@ -130,7 +130,12 @@ def _build(job: _Job, folder: Path) -> None:
         (built / _JOB).write_bytes(msgspec.msgpack.encode(job))
         command = [sys.executable, "-P", "-m", __name__, str(built)]
         with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=environment, process_group=0
+            command,
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
         ) as process:
             try:
                 process.wait(WALL_SECONDS)
@@ -145,6 +150,14 @@ def _build(job: _Job, folder: Path) -> None:
         for file in built.glob("stage.*"):
             file.rename(kept / file.name)
         kept.rename(folder)
+
+
+def _yield_to_everything() -> None:
+    os.nice(19)
+    # On Linux, niceness counts only within a session, and even a nice task makes its core look busy.
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        Path("/proc/self/autogroup").write_text("19")
 
 
 def _end_with_parent() -> None:
@@ -178,7 +191,7 @@ def _compile(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    os.nice(19)
+    _yield_to_everything()
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _compile(Path(sys.argv[1]))
