@@ -6,7 +6,7 @@ COMPOSE ?= build/compose/bin/docker-compose
 TORCH ?= 2.11.0
 TORCH_VENV ?= .venv-torch-$(TORCH)
 
-.PHONY: test lint opinfo demo bench bench-serve bench-jobs soak browser-test bench-plans gpu-check
+.PHONY: test lint opinfo demo bench bench-serve bench-jobs soak browser-test bench-plans bench-vmap gpu-check
 .PHONY: test-torch install-check image-check
 
 test: lint
@@ -32,7 +32,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 opinfo: $(READY)
-	$(BIN)/python -m tests.engine.rules.opinfo
+	$(BIN)/python -m tests.engine.rules.opinfo $(OPINFO)
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -53,6 +53,9 @@ soak: $(READY)
 
 browser-test: $(READY)
 	$(BIN)/pytest -q tests/server/browser.py
+
+bench-vmap: $(READY)
+	$(BIN)/python -m benchmarks.vmap
 
 bench-plans: $(READY)
 	$(BIN)/python -m benchmarks.plans
