@@ -1,4 +1,5 @@
 import itertools
+import math
 import threading
 from concurrent.futures import CancelledError
 
@@ -128,27 +129,28 @@ def test_a_job_of_known_length_finishes_unread():
     assert torch.equal(torch.stack(job.result()), -torch.arange(CHUNKS_AHEAD * LARGEST_CHUNK))
 
 
-def test_a_loop_that_stops_on_its_data_runs_in_a_few_large_chunks(monkeypatch):
-    def halvings(x):
-        count = 0
-        while x > 1:
-            x, count = x / 2, count + 1
-        return count, x
+def halvings(x):
+    count = 0
+    while x.max() > 1:
+        x, count = x / 2, count + 1
+    return count, x.max()
 
+
+@pytest.mark.parametrize(
+    ("fn", "second_chunk"),
+    [
+        (halvings, 116),
+        (lambda x: halvings(x + torch.zeros(1 << 17)), 32),
+        (lambda x: halvings(x * math.cos(x / 1e4)), 32),
+    ],
+    ids=["small tensors", "large tensors", "splits to single examples"],
+)
+def test_a_loop_that_stops_on_its_data_gets_large_chunks_where_they_are_cheap(monkeypatch, fn, second_chunk):
     sizes, run = [], LocalPlan.run
     monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
-    xs = 100 + 5000 * torch.rand(6000)
-    assert_same(submit(halvings, xs).result()[::20], loop(halvings, xs[::20]))
-    assert sizes == [1, 5999]
-
-
-def test_large_intermediate_tensors_keep_eager_chunks_small(monkeypatch):
-    sizes, run = [], LocalPlan.run
-    monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
-    xs = torch.rand(100)
-    job = submit(lambda x: (x + torch.zeros(1 << 17))[0], xs, tier="vmap")
-    assert_same(job.result(), list(xs))
-    assert sizes[:2] == [1, 32]
+    xs = torch.tensor([100.0, 300, 900, 2700]).repeat(30) + torch.rand(120)
+    assert_same(submit(fn, xs, tier="vmap").result(), loop(fn, xs))
+    assert sizes[:2] == [4, second_chunk]
 
 
 def test_no_inputs_and_progress(capsys):

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from subprocess import PIPE
 
 import httpx
 import pytest
@@ -24,7 +25,11 @@ SAME_FUNCTION = """
 import sys, torch, abreast
 torch.manual_seed(7)
 model, x = torch.nn.Linear(32, 32), torch.full((32,), float(sys.argv[2]))
-torch.testing.assert_close(abreast.submit(model, [x], sys.argv[1]).result(), [model(x).detach()])
+client = abreast.Client(sys.argv[1])
+handle = client.register(model, x)
+print("registered", flush=True)
+sys.stdin.read()
+torch.testing.assert_close(client.call(handle, x), model(x).detach())
 """
 
 
@@ -121,7 +126,10 @@ def frozen(pids):
 
 def test_two_processes_share_one_upload_and_one_batch(server):
     def start(number):
-        return subprocess.Popen([sys.executable, "-c", SAME_FUNCTION, url, str(number)])
+        command = [sys.executable, "-c", SAME_FUNCTION, url, str(number)]
+        process = stack.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE))
+        assert process.stdout.readline() == b"registered\n"
+        return process
 
     def batches_of_two():
         name, labels = "abreast_batch_size_bucket", {"function": "(submitted)"}
@@ -130,8 +138,8 @@ def test_two_processes_share_one_upload_and_one_batch(server):
     def queued():
         return server.metric("abreast_queued_requests", pool="submitted")
 
-    with proxy([server.url]) as (url, passed), Client(server.url) as client:
-        assert start(0).wait(120) == 0
+    with proxy([server.url]) as (url, passed), Client(server.url) as client, contextlib.ExitStack() as stack:
+        processes = [start(1), start(2)]
         handle, before = client.register(torch.neg, torch.ones(2)), batches_of_two()
         with frozen(server.workers()):
             # These fill the workers' hands, so that the two requests wait together.
@@ -139,7 +147,9 @@ def test_two_processes_share_one_upload_and_one_batch(server):
             while not queued():
                 blockers.append(client.submit(handle, torch.ones(3, 2)))
                 time.sleep(0.1)
-            waiting, processes = queued(), [start(1), start(2)]
+            waiting = queued()
+            for process in processes:
+                process.stdin.close()
             wait_until(lambda: queued() >= waiting + 2)
         assert [process.wait(120) for process in processes] == [0, 0]
         assert all(len(job.result()) == 3 for job in blockers)

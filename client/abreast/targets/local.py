@@ -9,18 +9,21 @@ from torch.overrides import TorchFunctionMode
 
 from abreast.jobs.inputs import CHUNK_BYTES, copy_of
 from abreast.targets import Target
+from abreast_engine.batching.events import watch
 from abreast_engine.planning.plan import Plan
 
 LARGEST_EAGER_CHUNK = 1 << 17
+_FIRST_CHUNK = 4
+_BRANCH = "bool()"
 _SAMPLE_ONE_IN = 256
 _MOST_SAMPLES = 8
 
 
 class LocalPlan(Target):
-    """Eager vmap pays for each op and each split once per batch, whatever the batch's size.
+    """Eager vmap runs a loop that stops on its data once for each count of rounds, at any batch size.
 
-    For a loop that stops on its data, that is seconds, which no budget of time can cut. So on that tier
-    a chunk is as large as keeps the batch's tensors small, and one example goes first to find the tier.
+    That can be seconds, which no budget of time can cut. So for such a function a chunk is as large as
+    keeps the batch's tensors small, and a few examples go first to find out.
     """
 
     concurrency = 1
@@ -31,7 +34,7 @@ class LocalPlan(Target):
         self._eager_chunk: int | None = None
 
     def chunk_size(self, budgeted: int) -> int:
-        return max(budgeted, self._eager_chunk or 0) if self._has_run else 1
+        return max(budgeted, self._eager_chunk or 0) if self._has_run else _FIRST_CHUNK
 
     def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
         size = len(examples)
@@ -39,12 +42,16 @@ class LocalPlan(Target):
             self._eager_chunk = self._fitting(examples)
             size = max(self._eager_chunk, _SAMPLE_ONE_IN)
         outcomes: list[Any] = []
-        while len(outcomes) < len(examples) and not stop.is_set():
-            outcomes += self._plan.map(examples[len(outcomes) :][:size], return_exceptions=True)
+        with watch() as events:
+            while len(outcomes) < len(examples) and not stop.is_set():
+                outcomes += self._plan.map(examples[len(outcomes) :][:size], return_exceptions=True)
         self._has_run = True
-        self._eager_chunk = (
-            (self._eager_chunk or self._fitting(examples)) if self._plan.tier == "vmap" else None
-        )
+        causes = {event.cause for event in events}
+        # Any other event costs time for each example, and would make a large chunk a long wait.
+        if self._plan.tier != "vmap" or causes - {_BRANCH}:
+            self._eager_chunk = None
+        elif causes:
+            self._eager_chunk = self._eager_chunk or self._fitting(examples)
         return outcomes
 
     def _fitting(self, examples: Sequence[Any]) -> int:

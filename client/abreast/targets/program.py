@@ -53,7 +53,8 @@ class RemoteProgram(Target):
         self._uploading = threading.Lock()  # one for all paths, which share their weights
 
     def run(self, examples: Any, stop: threading.Event) -> list[Any]:
-        batch = stacking.gathered(examples)
+        with collector_paused():
+            batch = stacking.gathered(examples)
         chunk = _Chunk(batch, outcomes={row: _unsendable() for row in batch.unstackable})
         waiting = [_Waiting(outline, block) for outline, blocks in batch.blocks.items() for block in blocks]
         while waiting:

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import math
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,6 +32,7 @@ _ITEM_BYTES = {
     "bfloat16": 2,
     "complex32": 4,
 }
+_pausing = threading.RLock()
 
 
 def is_tensor(value: object) -> bool:
@@ -121,13 +123,14 @@ def as_tensors(column: Array) -> Sequence[Any]:
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For making thousands of tensors: they hold no cycles, and the search for some doubles their cost."""
-    if running := gc.isenabled():
+    with _pausing:
+        running = gc.isenabled()
         gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
+        try:
+            yield
+        finally:
+            if running:
+                gc.enable()
 
 
 def as_ndarrays(column: Array) -> Sequence[Any]:

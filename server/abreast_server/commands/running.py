@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +64,10 @@ def run(
     return records.failures
 
 
-def say(text: str) -> None:
-    """Above the progress bar. What the terminal would obey, in a name or a message, is spelled out."""
+def say(text: str, write: Callable[..., None] = print) -> None:
+    """What the terminal would obey, in a name or a message, is spelled out."""
     shown = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-    tqdm.write(f"abreast: {shown}", file=sys.stderr)
+    write(f"abreast: {shown}", file=sys.stderr)
 
 
 def _pump(target: _Recording, reader: Reader, records: Records, progress: bool | None) -> None:
@@ -79,7 +80,7 @@ def _pump(target: _Recording, reader: Reader, records: Records, progress: bool |
             reports = [report for _, report in chunk[1] if report]
             records.append([line for line, _ in chunk[1]], len(reports))
             for report in reports[: _FAILURES_SHOWN - shown]:
-                say(report)
+                say(report, tqdm.write)  # above the progress bar
                 shown += 1
     finally:
         pipeline.cancel()
