@@ -12,6 +12,7 @@ import torch
 from abreast.wire import parts as wire
 from abreast.wire.arrays import Array
 from abreast.wire.parts import Failure, Part, Rows
+from abreast_engine.planning.cpu.compiler import compiler
 from abreast_server.execution.codecs import CODECS, Limits
 from abreast_server.execution.failures import failure_of, take_traces
 from abreast_server.execution.functions import ServedFunction
@@ -25,6 +26,7 @@ from abreast_server.workers.messages import Assignment, Hello, Outcome, Work
 # An array with no elements takes no bytes to send, but a sum over its empty dim fills all the others.
 MOST_EMPTY_EXTENT = 1 << 16
 _PACES_KEPT = 1024
+_LULL_SECONDS = 2
 
 Slices = Generator[Outcome, None, None]
 
@@ -56,6 +58,7 @@ class Executor:
 
     def run(self, work: Work) -> Outcome:
         """Raises if the worker is unfit to go on."""
+        compiler().held_until = time.monotonic() + _LULL_SECONDS  # even at low priority it slows requests
         slices = self._paused.pop(work.id, None) or self._answer(work)
         if work.abandoned:
             return Outcome([])

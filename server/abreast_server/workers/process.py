@@ -118,6 +118,12 @@ class _Channel(asyncio.Protocol):
 
 def _environment(threads: int) -> dict[str, str]:
     inherited = {name: value for name, value in os.environ.items() if name not in _SECRETS}
-    # By default OpenMP's idle threads spin for milliseconds, on cores that the front needs.
-    defaults = {"GOMP_SPINCOUNT": "3000", "PYTHONHASHSEED": "0"}
+    defaults = {
+        # Idle threads spin through the Python between two ops, but not on and on: the front needs the cores.
+        "GOMP_SPINCOUNT": "30000",
+        # oneDNN keeps a third of a megabyte for each batch size that it has met, 1,024 of them by default.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
+        "LRU_CACHE_CAPACITY": "128",
+        "PYTHONHASHSEED": "0",
+    }
     return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}

@@ -18,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -36,6 +37,8 @@ from abreast_engine.torch_private.tracing import FakeWorld
 CPU_SECONDS = 90  # for each process of one compilation
 WALL_SECONDS = 900  # longer, since a busy machine leaves it little time
 MAX_CACHED = 256
+MOST_HELD_SECONDS = 60
+_POLL_SECONDS = 0.1
 
 _log = logging.getLogger("abreast")
 _LIBRARY, _GUARDS, _JOB = "stage.so", "stage.guards", "job"
@@ -63,6 +66,7 @@ class Compiler:
         self._libraries: dict[str, Future[Library | None]] = {}
         self._queue: queue.SimpleQueue[tuple[str, _Job, Future[Library | None]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
+        self.held_until = 0.0  # by `time.monotonic`; a server keeps it ahead while requests come
         threading.Thread(target=self._work, name="abreast-compiler", daemon=True).start()
 
     def request(self, program: Program, hints: Sizes, threaded: bool) -> Future[Library | None]:
@@ -81,6 +85,9 @@ class Compiler:
     def _work(self) -> None:
         while True:
             key, job, future = self._queue.get()
+            latest = time.monotonic() + MOST_HELD_SECONDS
+            while not _folder_for(key).exists() and time.monotonic() < min(self.held_until, latest):
+                time.sleep(_POLL_SECONDS)
             try:
                 future.set_result(_library(key, job))
             except Exception as error:
@@ -105,10 +112,14 @@ def _machine() -> str:
     return f"{torch.__version__} {platform.machine()} {features}"
 
 
+def _folder_for(key: str) -> Path:
+    return cache_folder() / "stages" / key
+
+
 def _library(key: str, job: _Job) -> Library:
-    stages = cache_folder() / "stages"
+    folder = _folder_for(key)
+    stages = folder.parent
     stages.mkdir(0o700, parents=True, exist_ok=True)
-    folder = stages / key
     if not folder.exists():
         with open(cache_folder() / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # several workers often want the same stage
