@@ -18,6 +18,8 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 _REMEDY = 'Add a rule with register_rule, or pass fallback="loop" to run it once per example'
+_MOST_ACCEPTED = 4096
+_ACCEPTED: set[tuple[int, str]] = set()
 
 
 def loop(
@@ -86,6 +88,19 @@ def try_one_example(level: Level, facts: Facts, args: Arguments, kwargs: Keyword
 
     with torch.no_grad(), level.outside():
         return facts.op(*tree_map(copied, args), **tree_map(copied, kwargs))
+
+
+def check_accepted(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> None:
+    """A decomposition may accept what the op refuses, so the op sees each kind of call once."""
+    # A backward kernel trusts what its forward kernel saved, and a decomposition may save something else.
+    if level.call.traced or not level.size or facts.random or facts.written or "backward" in facts.op.name():
+        return
+    key = id(facts.op), _signature([args, list(kwargs.items())])
+    if key not in _ACCEPTED:
+        try_one_example(level, facts, args, kwargs)
+        if len(_ACCEPTED) >= _MOST_ACCEPTED:
+            _ACCEPTED.clear()
+        _ACCEPTED.add(key)
 
 
 def fails_alone(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from abreast_engine.batching import births
 from abreast_engine.batching.data_shapes import BY_COUNTING
 from abreast_engine.batching.level import Level
-from abreast_engine.batching.loop import Arguments, Keywords, loop
+from abreast_engine.batching.loop import Arguments, Keywords, check_accepted, loop
 from abreast_engine.batching.op_facts import Facts, tensors_in
 from abreast_engine.batching.tensor import (
     BatchedTensor,
@@ -118,6 +118,7 @@ def _unbatched_result(level: Level, facts: Facts, out: Tensor) -> Any:
 def by_decomposition(level: Level, facts: Facts, args: Arguments, kwargs: Keywords) -> Any:
     result = NotImplemented
     if facts.entry.decomposition is not None:
+        check_accepted(level, facts, args, kwargs)
         result = for_one_example(level, facts.entry.decomposition, *args, **kwargs)
         if result is not NotImplemented and not (facts.view or facts.written or facts.composite):
             result = _owning(level, result, {memory_of(tensor) for tensor in tensors_in(args)})

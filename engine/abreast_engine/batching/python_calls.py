@@ -97,6 +97,8 @@ def _full(level: Level, func: Any, *args: Any, **kwargs: Any) -> Any:
         if "fill_value" in kwargs
         else func(*args[:-1], zero, **kwargs)
     )
+    if like.itemsize < fill.itemsize and like.dtype not in (torch.float32, torch.bfloat16):
+        return func(*args, **kwargs)  # torch checks that each value fits
     return torch.where(torch.ones_like(like, dtype=torch.bool), fill.to(like.device, like.dtype), like)
 
 

@@ -28,10 +28,9 @@ def attention(call: Call) -> Any:
     alike = rank == call.rank("key") == call.rank("value") and rank >= 2 + call["enable_gqa"]
     if call["dropout_p"] or not alike or (masked and not 2 <= call.rank("attn_mask") <= rank):
         return NotImplemented
-    if rank < 4:  # [B, H, L, E] or [B, 1, L, E]
+    if rank < 4:  # alone these miss the fused kernels, which treat NaN differently; so does [B, 1, H, L, E]
         names = [name for name in call.tensors() if name in call.batched or name not in _MASKS]
-        out = call.run(**{name: pad_rank(call.stacked(name), 3) for name in names})
-        return out if rank == 3 else out.squeeze(1)
+        return call.run(**{name: pad_rank(call.stacked(name), 4) for name in names}).flatten(0, 4 - rank)
     if not call.shape("query")[0] == call.shape("key")[0] == call.shape("value")[0]:
         return NotImplemented
     return call.unfolded(call.run(**_into_n(call, rank)))

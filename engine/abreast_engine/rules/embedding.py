@@ -79,8 +79,12 @@ def embedding_bag(
     out, winners = rows.new_zeros(count + 1, rows.shape[1]), sizes
     if mode == _MAX:
         into = bags.unsqueeze(1).expand(rows.shape)
+        # The kernel starts from a bag's first row and takes what is greater, which a later NaN is not.
+        places = torch.arange(indices.shape[0], device=indices.device)
+        firsts = torch.zeros_like(sizes).scatter_reduce(0, bags, places, "amin", include_self=False)
+        rows = rows.masked_fill(rows.isnan() & (places != firsts[bags]).unsqueeze(1), -torch.inf)
         out = out.scatter_reduce(0, into, rows, "amax", include_self=False)
-        candidates = torch.where(rows == out.gather(0, into), indices.long().unsqueeze(1), 0)
+        candidates = torch.where((rows == out.gather(0, into)) | rows.isnan(), indices.long().unsqueeze(1), 0)
         winners = torch.zeros_like(out, dtype=torch.long).scatter_reduce(0, into, candidates, "amax")
     else:
         out = out.index_add(0, bags, rows)

@@ -85,6 +85,10 @@ def _pairs(x: Tensor) -> tuple[Tensor, ...]:
 
 @decomposes("_pdist_forward")
 def pdist(x: Tensor, p: float = 2.0) -> Any:
+    if p == torch.inf and x.shape[1]:  # cdist's maximum skips NaN
+        first, second = _pairs(x)
+        distances = torch.cdist(x, x, p)[first, second]
+        return distances.masked_fill((x[first] - x[second]).isnan().any(1), torch.nan)
     return torch.cdist(x, x, p, compute_mode="donot_use_mm_for_euclid_dist")[_pairs(x)]
 
 

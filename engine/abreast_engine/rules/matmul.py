@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.rules.dims import fold, pad_rank
+from abreast_engine.rules.dims import example_numbers, fold, pad_rank
 from abreast_engine.rules.table import Call, batches, decomposes, require, use_torch_decompositions
 
 
@@ -56,18 +56,22 @@ def addmm(call: Call) -> Any:
 
 @batches("_grouped_mm")
 def grouped_mm(call: Call) -> Any:
-    """[B, M, K] rows, each for one of [G, K, N] shared matrices: all examples' rows are sorted by group."""
-    if (
-        (call.rank("self"), call.rank("mat2")) != (2, 3)
-        or call["offs"] is None
-        or not call.only("self", "offs")
-    ):
+    """`offs` cuts M rows into G groups. It may leave some rows over."""
+    ranks = call.rank("self"), call.rank("mat2")
+    if ranks not in ((2, 2), (2, 3)) or call["offs"] is None or call.arguments.get("bias") is not None:
         return NotImplemented
-    rows, ends = call.stacked("self"), call.stacked("offs").contiguous()
-    require(
-        (ends.diff(prepend=ends[:, :1] * 0) >= 0) & (ends <= rows.shape[1]), "offs must rise within the rows"
-    )
-    places = torch.arange(rows.shape[1], device=rows.device).repeat(call.size, 1)
+    rows = call.stacked("self") if ranks == (2, 3) else call.stacked("self").mT
+    ends, count = call.stacked("offs").contiguous(), rows.shape[1]
+    require((ends.diff(prepend=ends[:, :1] * 0) >= 0) & (ends <= count), "offs must rise within the rows")
+    starts = (example_numbers(call.size, 1, ends) * count).to(ends.dtype)
+    if ranks == (2, 2):  # [K, B * M] @ [B * M, N] -> [B * (G + 1), K, N], with a group for the rows left over
+        ends = fold(torch.constant_pad_nd(ends, (0, 1), count) + starts)
+        return call.unfolded(call.run(self=fold(rows).mT, **call.folded(mat2=0), offs=ends))[:, :-1]
+    if "mat2" in call.batched:  # [B * M, K] @ [B * G, K, N]; the result of a row left over is undefined
+        ends = fold(torch.constant_pad_nd(ends[:, :-1], (0, 1), count) + starts)
+        return call.unfolded(call.run(**call.folded(self=0, mat2=0), offs=ends))
+    # [B * M, K] @ [G, K, N]: all examples' rows are sorted by group
+    places = torch.arange(count, device=rows.device).repeat(call.size, 1)
     order = torch.searchsorted(ends, places, right=True).flatten().argsort(stable=True)
     out = call.run(self=fold(rows)[order], offs=ends.sum(0, dtype=ends.dtype))
     return call.unfolded(out[order.argsort()])
@@ -81,6 +85,8 @@ def _added_to(product: Any) -> Any:
         if not (out.is_floating_point() or out.is_complex()):
             alpha, beta = int(alpha), int(beta)
         x = x.expand(out.shape)
+        if alpha == 0 and product is torch.mm:  # BLAS skips the product, and any NaN in it
+            out = out.nan_to_num()
         out = out if alpha == 1 else out * alpha
         return out if beta == 0 else torch.add(out, x, alpha=beta)  # with beta 0, a NaN in x is ignored
 

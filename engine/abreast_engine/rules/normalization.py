@@ -83,7 +83,14 @@ def group_norm(call: Call) -> Any:
     if not _parameters_fit(call, (call["C"],)):
         return NotImplemented
     out, mean, rstd = call.unfolded(call.run(**rows, weight=None, bias=None))
-    return _scaled_and_shifted(call, out, (1,) * (out.dim() - 3)), mean, rstd
+    after = (1,) * (out.dim() - 3)
+    out = _scaled_and_shifted(call, out, after)
+    if call["weight"] is not None:  # the kernel scales x and the mean apart, so their infinities may cancel
+        infinite = call.stacked("weight").isinf().unsqueeze(1)
+        means = mean.detach().repeat_interleave(call["C"] // call["group"], 2)
+        cancel = call.stacked("input").detach() * means.reshape(*means.shape, *after) >= 0
+        out = out.masked_fill(cancel & infinite.reshape(*infinite.shape, *after), torch.nan)
+    return out, mean, rstd
 
 
 @batches("native_group_norm_backward")

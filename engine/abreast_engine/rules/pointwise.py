@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abreast_engine.registry import entry, register_rule
 from abreast_engine.rules.dims import pad_rank, to_front
-from abreast_engine.rules.table import Call, Shared, batches, decomposes, ops
+from abreast_engine.rules.table import Call, Shared, batches, decomposes, ops, require
 from abreast_engine.torch_private.decompositions import aten_names, aten_ops
 from abreast_engine.torch_private.ops import Op
 
@@ -18,20 +18,34 @@ _UNTAGGED = """
     leaky_relu leaky_relu_backward polar rsub softplus_backward softshrink_backward
 """
 _WRONGLY_TAGGED = {"clone", "equal", "masked_fill"}  # these have more to them than their elements
+_SCALES = frozenset(ops("mul.Tensor mul_.Tensor div.Tensor div_.Tensor"))
 
 
 def pointwise(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    if op in _SCALES and (dtype := _half_scaled(in_dims, args)):
+        return op(*_aligned(in_dims, (args[0].to(dtype).float(), args[1]))).to(dtype), 0
     out = op(*_aligned(in_dims, args), **kwargs)
     return out, (0,) * len(out) if type(out) is tuple else 0
 
 
 def pointwise_in_place(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    if op in _SCALES and _half_scaled(in_dims, args):
+        return NotImplemented
     aligned = _aligned(in_dims, args, kept=1)
     # Writing to a padded or promoted copy of the target would hide an error, or lose the write.
     if in_dims[0] is None or aligned[0].dim() != args[0].dim() or aligned[0].dtype != args[0].dtype:
         return NotImplemented
     op(*aligned, **kwargs)
     return args[0], in_dims[0]
+
+
+def _half_scaled(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> torch.dtype | None:
+    """The result's dtype, if it is half precision and the factor is 0-d: that is used without rounding."""
+    x, factor = args
+    if in_dims[1] is None or factor.dim() != 1 or not factor.is_cpu or not isinstance(x, Tensor):
+        return None
+    dtype = _promoted(frozenset({(x.dtype, x.dim() == (in_dims[0] is not None)), (factor.dtype, True)}))
+    return dtype if dtype in (torch.half, torch.bfloat16) and dtype != factor.dtype else None
 
 
 def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...], kept: int = 0) -> list[Any]:
@@ -89,6 +103,10 @@ def masked_fill(call: Call) -> Any:
 def masked_fill_with_own_value(x: Tensor, mask: Tensor, value: Tensor) -> Any:
     if value.dim() or _kind(value.dtype) > _kind(x.dtype):  # then the op asks whether each value fits
         return NotImplemented
+    if value.dtype != x.dtype and x.dtype != torch.bool and not x.is_complex() and value.dtype != torch.bool:
+        limits = (torch.finfo if x.is_floating_point() else torch.iinfo)(x.dtype)
+        wide = value.detach().double()
+        require((wide.clamp(limits.min, limits.max) == wide) | ~wide.isfinite(), "the value overflows")
     return torch.where(mask, value.to(x.device, x.dtype), x).contiguous()
 
 

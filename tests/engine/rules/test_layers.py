@@ -124,3 +124,13 @@ def test_each_example_routes_its_own_rows_to_experts():
     experts = torch.randn(3, 8, 4)
     ends = torch.tensor([[1, 3, 6], [0, 6, 6], [4, 4, 6]], dtype=torch.int32)
     assert_batches(lambda x, ends: aten._grouped_mm(x, experts, ends), torch.randn(3, 6, 8), ends)
+
+
+def test_gradients_of_grouped_matmul():
+    def loss(experts, x, ends):
+        used = torch.arange(6)[:, None] < ends[-1]
+        return aten._grouped_mm(x, experts.mT, ends).where(used, 0).sin().sum()
+
+    x, ends = torch.randn(3, 6, 8), torch.tensor([[2, 6], [0, 4], [5, 5]], dtype=torch.int32)
+    assert_batches(torch.func.grad(loss), torch.randn(2, 4, 8), x, ends, in_dims=(None, 0, 0))
+    assert_batches(torch.func.grad(loss), torch.randn(3, 2, 4, 8), x, ends)
