@@ -1,7 +1,8 @@
 """Gradients, and the cases in which a batched run would get them wrong.
 
 Autograd records twice. Its graph on the wrappers serves gradients taken inside the function. Its graph on the
-values serves `backward()` on vmap's result. Python code in the first graph has no twin in the second.
+values serves `backward()` on vmap's result. Python code in the first graph leaves a gap in the second,
+unless functions.py can fill it.
 """
 
 from collections.abc import Iterator
@@ -15,10 +16,8 @@ from abreast_engine.batching.op_facts import tensors_in
 from abreast_engine.batching.tensor import BatchedTensor, is_batched, memory_of
 from abreast_engine.errors import user_line
 from abreast_engine.torch_private.transforms import (
-    running_function,
     saved_tensors_are_hooked,
     without_transforms,
-    wraps_custom_op,
 )
 
 
@@ -38,10 +37,11 @@ def mirror_requires_grad(wrapper: BatchedTensor) -> None:
     if wrapper.value.is_leaf:
         wrapper.requires_grad_()
     else:
-        _Argument.apply(torch.empty(0, requires_grad=True), [wrapper])  # type: ignore[no-untyped-call]
+        with torch.enable_grad():  # the function may turn gradients back on
+            _Argument.apply(torch.empty(0, requires_grad=True), [wrapper])  # type: ignore[no-untyped-call]
 
 
-def _tracked_outside(level: Level, tensor: Tensor) -> bool:
+def tracked_outside(level: Level, tensor: Tensor) -> bool:
     """Whether a gradient through vmap could reach `tensor`."""
     while type(tensor := without_transforms(tensor)) is BatchedTensor and tensor.level.depth >= level.depth:
         tensor = tensor.value
@@ -50,31 +50,17 @@ def _tracked_outside(level: Level, tensor: Tensor) -> bool:
 
 def check_recording(level: Level, args: tuple[Any, ...]) -> None:
     level.grad_was_on = True
-    if saved_tensors_are_hooked() and any(_tracked_outside(level, tensor) for tensor in tensors_in(args)):
+    if saved_tensors_are_hooked() and any(tracked_outside(level, tensor) for tensor in tensors_in(args)):
         level.run_alone("checkpointing", "its hooks on saved tensors would see both of autograd's graphs")
 
 
-def check_custom_function(level: Level, args: tuple[Any, ...]) -> bool:
-    """Called inside the forward of an `autograd.Function`. Returns whether to record the op all the same."""
-    name, variables = running_function()
-    if wraps_custom_op(name) and not level.transforms:
-        return True  # the op brings its own backward to the values
-    tensors = tensors_in([variables, args])
-    what, cause = f"{name}.apply", "its own backward must run for each example"
-    if level.transforms or level.in_dual_level:
-        level.run_alone(what, cause)
-    if any(_tracked_outside(level, x) for x in tensors) and any(is_batched(x, level) for x in tensors):
-        _note_gap(level, what, cause)
-    return False
-
-
 def register_hook(level: Level, func: Any, tensor: Tensor, hook: Any) -> Any:
-    if _tracked_outside(level, tensor):
-        _note_gap(level, "register_hook()", "the hook must see each example's gradient")
+    if tracked_outside(level, tensor):
+        note_gap(level, "register_hook()", "the hook must see each example's gradient")
     return func(tensor, hook)
 
 
-def _note_gap(level: Level, what: str, cause: str) -> None:
+def note_gap(level: Level, what: str, cause: str) -> None:
     level.history_gap = level.history_gap or (what, cause, user_line())
 
 

@@ -93,6 +93,7 @@ class Level:
         self.in_dual_level = in_dual_level()
         self.has_history = bool(transforms) or self.in_dual_level  # autograd may be tracking some value
         self.history_gap: tuple[str, str, str] | None = None  # see gradients.py: what, why and where
+        self.application: Any = None  # see functions.py
         self.guesses = 0
         self.gathered: dict[int, list[weakref.ref[Any]]] = {}  # see indexing.py
         self.admitted = 0  # see outer_transforms.py
@@ -156,6 +157,7 @@ class Level:
     def end(self) -> None:
         """Also breaks the cycles that would keep the run's tensors until the next garbage collection."""
         self.live, self.mode, self.stop, self.pending, self.draws = False, None, None, [], []
+        self.application = None
 
     def run_alone(self, what: object, cause: str, *, forced: bool = False, line: str = "") -> NoReturn:
         """Gives up batching these examples. That is a fallback, unless the function itself `forced` it."""

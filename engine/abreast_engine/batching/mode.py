@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from abreast_engine.batching import births, gradients
+from abreast_engine.batching import births, functions, gradients
 from abreast_engine.batching.divergence import agreed
 from abreast_engine.batching.draws import draws_now, serve_draw
 from abreast_engine.batching.indexing import note_write
@@ -51,28 +51,30 @@ class LevelMode(DispatchMode):
         if torch.is_grad_enabled():
             if batched:
                 gradients.check_recording(level, args)
-        elif (
-            level.grad_was_on
-            and in_custom_function()
-            and gradients.check_custom_function(level, args)
-            and batched
-        ):
+        elif level.grad_was_on and in_custom_function() and functions.check_forward(level, args) and batched:
             with torch.enable_grad():
                 return self.__torch_dispatch__(op, types, args, kwargs)
-        if facts.random and draws_now(facts, args, kwargs):
-            return _noting_writes(serve_draw, level, facts, args, kwargs)
-        if not batched:
-            return _noting_writes(_pass_through, level, facts, args, kwargs)
-        if not facts.plain:
-            if facts.written:
-                return _noting_writes(serve_write, level, facts, args, kwargs)
-            if op is READ_SCALAR:
-                return op(agreed(args[0], "item()"))
-            if op is _DETACH:
-                return _detach(level, args[0])
-        if level.transforms and all_held(level, args, kwargs):
-            return serve_held(level, facts, args, kwargs)
-        return serve(level, facts, args, kwargs)
+        result = _served(level, facts, args, kwargs, batched)
+        if level.application is not None and not level.decomposing:
+            functions.note_result(level, level.application, result)
+        return result
+
+
+def _served(level: Level, facts: Facts, args: Arguments, kwargs: Keywords, batched: bool) -> Any:
+    if facts.random and draws_now(facts, args, kwargs):
+        return _noting_writes(serve_draw, level, facts, args, kwargs)
+    if not batched:
+        return _noting_writes(_pass_through, level, facts, args, kwargs)
+    if not facts.plain:
+        if facts.written:
+            return _noting_writes(serve_write, level, facts, args, kwargs)
+        if facts.op is READ_SCALAR:
+            return facts.op(agreed(args[0], "item()"))
+        if facts.op is _DETACH:
+            return _detach(level, args[0])
+    if level.transforms and all_held(level, args, kwargs):
+        return serve_held(level, facts, args, kwargs)
+    return serve(level, facts, args, kwargs)
 
 
 def _higher_order(level: Level, op: Any, args: Arguments, kwargs: Keywords) -> Any:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.batching import gradients
+from abreast_engine.batching import functions
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.loop import Arguments, Keywords
 from abreast_engine.batching.op_facts import Facts, tensors_in
@@ -31,7 +31,7 @@ def admitted(level: Level, func: Any, args: Arguments, kwargs: Keywords) -> Iter
     if in_transform() or func in _DIFFERENTIATES:
         level.run_alone("torch.func", "gradients are taken both inside and outside this vmap")
     if in_custom_function():
-        gradients.check_custom_function(level, args)
+        functions.check_forward(level, args)
 
     def held(arg: Any) -> Any:
         if type(arg) in (list, tuple):

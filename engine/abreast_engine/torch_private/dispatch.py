@@ -25,7 +25,6 @@ UNPACK_SEQUENCE: Any = torch._pad_packed_sequence
 push_mode: Callable[[TorchDispatchMode], None] = _C._push_on_torch_dispatch_stack
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
-torch_function_off: Callable[[], contextlib.AbstractContextManager[None]] = _C.DisableTorchFunction
 below_autograd: Callable[[], contextlib.AbstractContextManager[None]] = _C._AutoDispatchBelowADInplaceOrView
 storage_address: Callable[[Tensor], int] = _C._storage_address
 in_function_mode: Callable[[], bool] = _C._is_torch_function_mode_enabled

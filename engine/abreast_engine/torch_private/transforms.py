@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
+_APPLY: CodeType = vars(torch.autograd.Function)["apply"].__func__.__code__
 _FORWARDS: dict[CodeType, str] = {}  # the name of each autograd.Function, by the code of its forward
 
 
@@ -52,6 +53,34 @@ def _find_forwards(function: Any) -> None:
         if hasattr(forward := inspect.unwrap(vars(subclass).get("forward", len)), "__code__"):
             _FORWARDS[forward.__code__] = subclass.__name__
         _find_forwards(subclass)
+
+
+def apply_frames() -> list[FrameType]:
+    """The calls of `autograd.Function.apply` that are running, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _APPLY:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def applied(frame: FrameType) -> tuple[Any, tuple[Any, ...]]:
+    """The function and the positional arguments of such a call."""
+    return frame.f_locals["cls"], tuple(frame.f_locals["args"])
+
+
+def function_of(tensor: Tensor) -> Any:
+    """The `autograd.Function` that returned `tensor`, if one did."""
+    try:
+        return getattr(tensor.grad_fn, "_forward_cls", None)
+    except RuntimeError:  # a view that was made without gradients, and whose base has changed
+        return None
+
+
+def output_count(node: Any) -> int:
+    return len(node._input_metadata)
 
 
 def is_transformed(tensor: Tensor) -> bool:

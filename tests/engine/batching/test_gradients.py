@@ -149,22 +149,26 @@ def test_argument_that_requires_grad():
     )
 
 
+def strict(fn):
+    return vmap(fn, fallback="error")
+
+
 def gradients(batch, fn):
     w, x = W.clone().requires_grad_(), X.clone().requires_grad_()
     (batch(lambda x: fn(w, x))(x) * torch.arange(6)).sum().backward()
     return w.grad, x.grad
 
 
-@pytest.mark.parametrize("fn", [*BATCHED, uses_data, penalises_its_gradient, adapts])
+@pytest.mark.parametrize("fn", [*BATCHED, uses_data, penalises_its_gradient, adapts, old_style, new_style])
 def test_backward_through(fn):
-    assert_same(gradients(lambda fn: vmap(fn, fallback="error"), fn), gradients(looped, fn))
+    assert_same(gradients(strict, fn), gradients(looped, fn))
 
 
-@pytest.mark.parametrize("fn", [old_style, new_style, hooks, checkpoints])
+@pytest.mark.parametrize("fn", [hooks, checkpoints])
 def test_backward_through_python_code_loops(fn):
     assert_same(gradients(vmap, fn), gradients(looped, fn))
     with pytest.raises(NoRuleError, match=r"test_gradients.py:\d+"):
-        gradients(lambda fn: vmap(fn, fallback="error"), fn)
+        gradients(strict, fn)
 
 
 @pytest.mark.parametrize("quantise", [lambda w: w, torch.sign])
@@ -182,8 +186,123 @@ def test_custom_function_of_a_shared_weight(quantise):
             return None, torch.outer(gradient, ctx.saved_tensors[0]).tanh()
 
     w = W.clone().requires_grad_()
-    results = [batch(lambda x: StraightThrough.apply(x, w) @ w)(X) for batch in (vmap, looped)]
+    results = [batch(lambda x: StraightThrough.apply(x, w) @ w)(X) for batch in (strict, looped)]
     assert_same(*(torch.autograd.grad(result.sum(), w) for result in results))
+
+
+class Pair(torch.autograd.Function):
+    """Saves a result, keeps state on its context, and branches on data both ways."""
+
+    @staticmethod
+    def forward(ctx, x, scale, w):
+        y = (x @ w).tanh() if x[0] > 0 else x.cos()
+        ctx.save_for_backward(y, w)
+        ctx.scale, ctx.kept = scale, {"sign": x.sign()}
+        return y, x.sum()
+
+    @staticmethod
+    def backward(ctx, first, second):
+        y, w = ctx.saved_tensors
+        slope = first * y * ctx.scale + second * ctx.kept["sign"]
+        return slope, None, w * slope if y[1] > 0 else None
+
+
+class Sorts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y, ctx.order = x.sort()
+        ctx.mark_non_differentiable(ctx.order)
+        return y, ctx.order
+
+    @staticmethod
+    def backward(ctx, gradient, zeros):
+        return gradient[ctx.order] + zeros
+
+
+class Doubles(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.sin()
+
+
+class KeepsAGraph(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.y = ctx.x.sin()
+        return ctx.y.detach()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return torch.autograd.grad(ctx.y, ctx.x, gradient)[0] * 2
+
+
+class DifferentiatesInBackward(OldStyle):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            return torch.autograd.grad(ctx.saved_tensors[0].sin(), ctx.saved_tensors, gradient)
+
+
+def encloses(w, x):
+    class Encloses(OldStyle):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * x
+
+    return Encloses.apply(x @ w).sum()
+
+
+def without_gradients(w, x):
+    with torch.no_grad():
+        y = OldStyle.apply(x)
+    return (y @ w @ x).sin()
+
+
+def slope_inside(w, x):
+    return torch.autograd.grad(Pair.apply(x, 2.0, w)[0].square().sum(), x, create_graph=True)[0].sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "batch"),
+    [
+        (lambda w, x: torch.mul(*Pair.apply(x, 2.0, w)).sum(), strict),
+        (lambda w, x: Pair.apply(x.detach(), 2.0, w)[1] + x.sum(), vmap),
+        (lambda w, x: OldStyle.apply(NewStyle.apply(OldStyle.apply(x @ w))).mul_(x).sum(), strict),
+        (lambda w, x: OldStyle.apply(x @ w.sum(0)), strict),
+        (without_gradients, strict),
+        (slope_inside, strict),
+        (lambda w, x: vmap(lambda row: OldStyle.apply(row * x))(w).square().sum(), vmap),
+        (lambda w, x: vmap(lambda row: row * OldStyle.apply(x))(w).square().sum(), vmap),
+        (lambda w, x: Sorts.apply(x @ w)[0] @ x, vmap),
+        (lambda w, x: Doubles.apply(x @ w) @ x, vmap),
+        (encloses, vmap),
+        (lambda w, x: KeepsAGraph.apply(x @ w) @ x, vmap),
+        (lambda w, x: DifferentiatesInBackward.apply(x @ w) @ x, strict),
+        (lambda w, x: grad(new_style, 1)(w, x).sum(), vmap),
+        (lambda w, x: grad(lambda v: (v * NewStyle.apply(x @ w)).square().sum())(x).sum(), vmap),
+        (lambda w, x: checkpoint(plain, w, x, use_reentrant=True), vmap),
+        (lambda w, x: OldStyle.apply(x @ w)[x.argmax()] if x[0] > 0 else NewStyle.apply(w @ x)[1], strict),
+    ],
+)
+def test_backward_through_custom_functions(fn, batch):
+    assert_same(gradients(batch, fn), gradients(looped, fn))
+
+
+def test_second_derivative_through_a_custom_function():
+    def run(batch):
+        w, x = W.clone().requires_grad_(), X.clone().requires_grad_()
+        y = batch(lambda x: Pair.apply(x, 2.0, w)[0])(x)
+        (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (w, x))
+
+    assert_same(run(strict), run(looped))
 
 
 def test_custom_function_is_batched_without_gradients():
@@ -206,7 +325,7 @@ def test_custom_op_keeps_its_backward():
     expected = gradients(looped, fn)
     assert_same(gradients(vmap, fn), expected)
     register_rule(rounded)(lambda in_dims, x: (rounded(x), in_dims[0]))
-    assert_same(gradients(lambda fn: vmap(fn, fallback="error"), fn), expected)
+    assert_same(gradients(strict, fn), expected)
 
 
 def test_checkpoint_outside():
