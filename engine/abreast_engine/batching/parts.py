@@ -11,7 +11,7 @@ from torch import Tensor
 
 from abreast_engine.batching.arguments import Arguments, Ragged
 from abreast_engine.batching.gradients import check_results
-from abreast_engine.batching.level import Abandon, Call, Fallback, Level, Rows, Task
+from abreast_engine.batching.level import Abandon, Call, Level, Rows, Task
 from abreast_engine.batching.mode import LevelMode
 from abreast_engine.batching.op_facts import tensors_in
 from abreast_engine.batching.python_calls import PythonCalls
