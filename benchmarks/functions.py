@@ -51,12 +51,17 @@ def attention_pooling(device):
 
 
 def rnn(device):
-    cell, head = nn.GRUCell(16, 64, device=device), nn.Linear(64, 4, device=device)
+    """A GRU, written out: torch.func.vmap would loop over `nn.GRUCell`, and cannot run `nn.GRU`."""
+    from_input, from_hidden, head = (
+        nn.Linear(*shape, device=device) for shape in ((16, 192), (64, 192), (64, 4))
+    )
 
     def run(x):
         hidden = x.new_zeros(*x.shape[:-2], 64)
         for step in x.unbind(-2):
-            hidden = cell(step, hidden)
+            given, kept = from_input(step).chunk(3, -1), from_hidden(hidden).chunk(3, -1)
+            reset, update = (given[0] + kept[0]).sigmoid(), (given[1] + kept[1]).sigmoid()
+            hidden = torch.lerp((given[2] + reset * kept[2]).tanh(), hidden, update)
         return head(hidden)
 
     return run, run, [(12, 16)]

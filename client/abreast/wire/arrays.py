@@ -117,7 +117,8 @@ def as_tensors(column: Array) -> Sequence[Any]:
     import torch
 
     with collector_paused():
-        return torch.unbind_copy(column.tensor())
+        rows: Sequence[Any] = torch.ops.aten.unbind_copy.int(column.tensor())
+        return rows
 
 
 @contextlib.contextmanager

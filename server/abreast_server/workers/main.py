@@ -21,6 +21,7 @@ from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, fra
 # Waking a sleeping core takes longer than a small batch does, and the next batch is often this near.
 _AWAKE_SECONDS = 0.0002
 _IDLE_MILLISECONDS = 1000
+_RELEASE_SECONDS = 2
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -49,6 +50,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     decode = msgspec.msgpack.Decoder(Work).decode
     arrivals = select.poll()
     arrivals.register(channel, select.POLLIN)
+    released = time.perf_counter()
     while True:
         work = decode(_read_message(incoming))
         work.bodies += [_read(incoming, size) for size in work.trailing]
@@ -57,8 +59,10 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         awake_until = time.perf_counter() + _AWAKE_SECONDS
         while not arrivals.poll(0) and time.perf_counter() < awake_until:
             os.sched_yield()
-        if not arrivals.poll(_IDLE_MILLISECONDS):
+        # Batches of ever new sizes leave holes in the heap, so this is not only for idle times.
+        if not arrivals.poll(_IDLE_MILLISECONDS) or awake_until > released + _RELEASE_SECONDS:
             machine.release_free_memory()
+            released = awake_until
 
 
 def _limit_memory(assignment: Assignment) -> None:

@@ -121,9 +121,9 @@ def _environment(threads: int) -> dict[str, str]:
     defaults = {
         # Idle threads spin through the Python between two ops, but not on and on: the front needs the cores.
         "GOMP_SPINCOUNT": "30000",
-        # oneDNN keeps a third of a megabyte for each batch size that it has met, 1,024 of them by default.
-        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128",
-        "LRU_CACHE_CAPACITY": "128",
+        # oneDNN keeps about a megabyte for each size of layer that it has met, 1,024 of them by default.
+        "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
+        "LRU_CACHE_CAPACITY": "96",
         "PYTHONHASHSEED": "0",
     }
     return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}
