@@ -17,6 +17,9 @@ class Contest:
         self.winners: dict[int, int] = {}
         self._times: dict[int, list[list[float]]] = {}  # seconds for a unit of work, by bucket and candidate
 
+    def is_decided(self, size: int) -> bool:
+        return size.bit_length() in self.winners
+
     def run(self, candidates: Sequence[Callable[..., Any]], size: int, *args: Any) -> Any:
         bucket = size.bit_length()
         winner = self.winners.get(bucket)

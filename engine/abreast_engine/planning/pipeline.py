@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from abreast_engine.planning.attention import Segments
+from abreast_engine.planning.choosing import Contest
+from abreast_engine.planning.cpu.lanes import lane_count, side_by_side
 from abreast_engine.planning.gpu.graphs import cuda_graph_recorder
 from abreast_engine.planning.simplifying import simplified
 from abreast_engine.planning.stages import Stage
@@ -21,6 +23,7 @@ from abreast_engine.programs.sizes import Size, Symbol, evaluate
 
 _CPU_BUFFER_BYTES = 4 * 2**20  # stays in cache, and the allocator reuses it without asking the system
 _GPU_BUFFER_BYTES = 256 * 2**20
+_LEAST_FOR_LANES = 0.05  # of a full batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +56,7 @@ class Pipeline:
         self._inputs, self._outputs, self._device = graph.inputs, graph.outputs, device
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))
+        self._contest, self._is_settled = Contest(), True
         self._buffers = {(value.shape, value.dtype.itemsize) for value in values}
         # Each batch reads all the weights, so a model with more of them needs larger batches to pay for that.
         weight_bytes = sum(value.constant.nbytes for value in graph.constants if value.constant is not None)
@@ -77,6 +81,16 @@ class Pipeline:
 
     def run(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
         """Each group's outputs. They may be views of inputs, of constants or of other groups' outputs."""
+        costs = [group.count * group.fit.cost for group in groups]
+        total, lanes = sum(costs), lane_count() if self._device.type == "cpu" else 1
+        if lanes == 1 or total < _LEAST_FOR_LANES or max(costs) * lanes > total:
+            return self._run_stages(groups)
+        ways = [self._run_stages, functools.partial(side_by_side, self._run_stages, costs=costs)]
+        self._is_settled &= self._contest.is_decided(size := int(total * self._budget))
+        results: list[Sequence[Tensor]] = self._contest.run(ways, size, groups)
+        return results
+
+    def _run_stages(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
         values = _Values(groups, self._dims, self._shared)
         for position, value in enumerate(self._inputs):
             values.parts[value] = [group.inputs[position] for group in groups]
@@ -127,11 +141,12 @@ class Pipeline:
         tuned = [stage.tuned for stage in self.stages if stage.tuned]
         for stage in tuned:
             stage.eager = stage.is_settled = True
+        self._is_settled = True
         run()
         for stage in tuned:
             stage.eager = False
             stage.wait()
-        return all(stage.is_settled for stage in tuned)
+        return self._is_settled and all(stage.is_settled for stage in tuned)
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -124,6 +124,7 @@ def _environment(threads: int) -> dict[str, str]:
         # oneDNN keeps about a megabyte for each size of layer that it has met, 1,024 of them by default.
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
         "LRU_CACHE_CAPACITY": "96",
+        "MALLOC_ARENA_MAX": "1",  # else each thread keeps large buffers of its own
         "PYTHONHASHSEED": "0",
     }
     return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}

@@ -1,7 +1,9 @@
 """Every form that a stage may take gives what the loop gives."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from tests.oracle import assert_same, loop
 from torch import nn
 
 from abreast_engine import plan
-from abreast_engine.planning import choosing
+from abreast_engine.planning import choosing, pipeline
 from abreast_engine.planning.cpu import compiler, tuning
 
 
@@ -83,6 +85,37 @@ def test_fused_stage_keeps_the_law_and_is_cached(cache, monkeypatch):
     other.warm(examples)
     assert "fused by Inductor" in other.explain()
     assert_same(other.map(examples), loop(make(torch.tensor(3.0)), examples))
+
+
+@pytest.mark.usefixtures("last_candidate_wins")
+def test_batch_innermost_layout_keeps_the_law():
+    def fn(x):
+        offsets = x[None] - x[:, None]
+        return (offsets * offsets.square().sum(-1, keepdim=True).exp()).sum(0), x.flatten().flip(0)
+
+    batched = plan(fn)
+    for xs in torch.rand(7, 5, 4, 3):
+        assert_same(batched.map(xs), loop(fn, xs))
+        assert all(result.is_contiguous() for result in batched(xs))
+
+
+@pytest.mark.usefixtures("last_candidate_wins")
+def test_lanes_keep_the_law_and_the_thread_count(monkeypatch):
+    monkeypatch.setattr(pipeline, "_LEAST_FOR_LANES", 0)
+    table, linear, before = torch.randn(9, 8), nn.Linear(8, 8), torch.get_num_threads()
+
+    def fn(ids):
+        return linear(table[ids]).cumsum(0)
+
+    examples = [torch.randint(9, (length,)) for length in range(2, 20)] + [torch.tensor([1, 99, 2])]
+    torch.set_num_threads(2)
+    try:
+        assert_same(plan(fn).map(examples, return_exceptions=True), loop(fn, examples))
+        assert any(thread.name.startswith("abreast-lane") for thread in threading.enumerate())
+        with ThreadPoolExecutor(1) as new_thread:
+            assert torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == 2
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("obstacle", ["no compiler", "time limit"])

@@ -1,6 +1,9 @@
 """Runs a stage on the CPU in whichever form proves fastest at each size."""
 
+import functools
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -10,6 +13,7 @@ from abreast_engine.planning.choosing import Contest
 from abreast_engine.planning.cpu.fusing import Fused, can_fuse
 from abreast_engine.planning.cpu.kernels import Layer, with_kernels
 from abreast_engine.planning.reusing import with_buffers_reused
+from abreast_engine.planning.tracing import BATCH
 from abreast_engine.programs.agreement import agree, precision_of
 from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes
@@ -17,6 +21,7 @@ from abreast_engine.programs.graph import Graph, Sizes
 # Compiling takes seconds of a core, so it waits until a stage has shown that it is worth them.
 HOT_SECONDS = 1.0
 HOT_CALLS = 2000
+_PLAIN_RUNS = 3  # at a size, before other forms are tried
 _SMALL_SECONDS = 10e-6  # per step; below this a stage is bound by the cost of calling its ops
 _HEAVY_OPS = (torch.ops.aten.scaled_dot_product_attention.default, torch.ops.aten.layer_norm.default)
 
@@ -32,23 +37,25 @@ class TunedStage:
         self._has_chains, self._steps = 4 * light >= len(self._layers) + len(others), len(plain.steps)
         self._can_fuse = can_fuse(graph)
         self._candidates: list[Compiled] = [compile_graph(with_buffers_reused(plain), cpu)]
+        if self._has_chains and not self._layers and all(x.shape[:1] == (BATCH,) for x in graph.inputs):
+            self._candidates.append(functools.partial(_with_batch_innermost, self._candidates[0]))
+        self._uncompiled = list(self._candidates)
         self._contest = Contest()
         self._chosen: dict[int, Compiled] = {}  # by bucket, once nothing more is to be learned
-        self._fastest: dict[int, float] = {}  # the plain form's seconds, by bucket
+        self._timings: dict[int, list[float]] = defaultdict(list)  # the plain form's seconds, by bucket
         self._wanted: dict[int, Fused | None] = {}  # by bucket
         self._variants: dict[tuple[bool, bool], Fused] = {}
         self._waiting: list[Fused] = []
         self._verified: set[int] = set()
         self._seconds, self._calls = 0.0, 0
+        self._learning = threading.Lock()  # several lanes may be in the stage at once
         self.eager = False  # whether to compile without waiting for the stage to be hot
         self.is_settled = True  # at every size that it has met since this was last set
 
     @property
     def description(self) -> str | None:
         return (
-            "fused by Inductor"
-            if any(run is not self._candidates[0] for run in self._chosen.values())
-            else None
+            "fused by Inductor" if any(run not in self._uncompiled for run in self._chosen.values()) else None
         )
 
     def __call__(self, sizes: Sizes, *inputs: Tensor) -> Sequence[Tensor]:
@@ -56,7 +63,12 @@ class TunedStage:
         for symbol in self._symbols:
             work *= sizes[symbol] or 1
         run = self._chosen.get(work.bit_length())
-        outputs: Sequence[Tensor] = run(sizes, *inputs) if run else self._learn(work, sizes, inputs)
+        if run is None and self._learning.acquire(blocking=False):
+            try:
+                return self._learn(work, sizes, inputs)
+            finally:
+                self._learning.release()
+        outputs: Sequence[Tensor] = (run or self._uncompiled[0])(sizes, *inputs)
         return outputs
 
     def wait(self) -> None:
@@ -67,18 +79,19 @@ class TunedStage:
         bucket, self.is_settled = work.bit_length(), False
         self._adopt_compiled()
         start = time.perf_counter()
-        if bucket not in self._fastest or len(self._candidates) == 1:
+        timings = self._timings[bucket]
+        if len(timings) < _PLAIN_RUNS or len(self._candidates) == 1:
             for layer in self._layers:
                 layer.is_settled = True
             outputs: Sequence[Tensor] = self._candidates[0](sizes, *inputs)
-            if all(layer.is_settled for layer in self._layers):
-                self._fastest[bucket] = min(self._fastest.get(bucket, 1e9), time.perf_counter() - start)
+            if len(timings) < _PLAIN_RUNS and all(layer.is_settled for layer in self._layers):
+                timings.append(time.perf_counter() - start)
         elif bucket not in self._verified:
             outputs = self._verify(bucket, sizes, inputs)
         else:
             outputs = self._contest.run(self._candidates, work, sizes, *inputs)
         self._seconds, self._calls = self._seconds + time.perf_counter() - start, self._calls + 1
-        if bucket in self._fastest:
+        if len(timings) == _PLAIN_RUNS:
             self._decide(bucket, sizes)
         return outputs
 
@@ -86,7 +99,7 @@ class TunedStage:
         if bucket not in self._wanted:
             if not self._can_fuse:
                 self._wanted[bucket] = None
-            elif self._calls > 2 and (self.eager or self._seconds > HOT_SECONDS or self._calls > HOT_CALLS):
+            elif self.eager or self._seconds > HOT_SECONDS or self._calls > HOT_CALLS:
                 self._wanted[bucket] = self._variant(bucket, sizes)
             else:
                 return
@@ -107,7 +120,9 @@ class TunedStage:
 
     def _variant_key(self, bucket: int) -> tuple[bool, bool]:
         widest = max(self._layers, key=lambda layer: layer.weight_count, default=None)
-        return self._fastest[bucket] > _SMALL_SECONDS * self._steps, bool(widest and widest.prefers_onednn)
+        return min(self._timings[bucket]) > _SMALL_SECONDS * self._steps, bool(
+            widest and widest.prefers_onednn
+        )
 
     def _adopt_compiled(self) -> None:
         for fused in [fused for fused in self._waiting if fused.library.done()]:
@@ -136,3 +151,9 @@ class TunedStage:
             return agree(run(sizes, *inputs), expected, precision_of(self._graph))
         except RuntimeError:
             return False
+
+
+def _with_batch_innermost(run: Compiled, sizes: Sizes, *inputs: Tensor) -> Sequence[Tensor]:
+    """Elementwise kernels keep their inputs' layout, and vectorise badly along a dim as short as x, y, z."""
+    outputs: Sequence[Tensor] = run(sizes, *[x.movedim(0, -1).contiguous().movedim(-1, 0) for x in inputs])
+    return outputs
