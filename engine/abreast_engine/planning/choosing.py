@@ -1,5 +1,6 @@
 """Chooses between implementations by timing them on the work that comes, so that no run is wasted."""
 
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,11 +10,14 @@ _MOST_RUNS = 9
 _ENOUGH_SECONDS = 0.01
 _HOPELESS = 3.0  # times slower than the best
 
+_trials = itertools.count()
+
 
 class Contest:
     """A race, held once for each doubling of the size of the work."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, holds_others: bool = False) -> None:
+        self._holds_others = holds_others
         self.winners: dict[int, int] = {}
         self._times: dict[int, list[list[float]]] = {}  # seconds for a unit of work, by bucket and candidate
 
@@ -27,9 +31,12 @@ class Contest:
             return candidates[winner](*args)
         times = self._times.setdefault(bucket, [[] for _ in candidates])
         turn = min(_contenders(times, size), key=lambda index: len(times[index]), default=0)
-        start = time.perf_counter()
+        trial, start = next(_trials), time.perf_counter()
         result = candidates[turn](*args)
-        times[turn].append((time.perf_counter() - start) / size)
+        seconds = time.perf_counter() - start
+        if self._holds_others and next(_trials) != trial + 1:
+            return result  # slowed by contests within it
+        times[turn].append(seconds / size)
         if not _contenders(times, size):
             self.winners[bucket] = min(range(len(times)), key=lambda index: min(times[index]))
         return result

@@ -57,7 +57,7 @@ class Pipeline:
         self._inputs, self._outputs, self._device = graph.inputs, graph.outputs, device
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))
-        self._contest, self._is_settled = Contest(), True
+        self._contest, self._is_settled = Contest(holds_others=True), True
         self._buffers = {(value.shape, value.dtype.itemsize) for value in values}
         # Each batch reads all the weights, so a model with more of them needs larger batches to pay for that.
         weight_bytes = sum(value.constant.nbytes for value in graph.constants if value.constant is not None)
