@@ -86,7 +86,10 @@ class Pipeline:
         total, lanes = sum(costs), lane_count() if self._device.type == "cpu" else 1
         if lanes == 1 or total < _LEAST_FOR_LANES or max(costs) * lanes > total:
             return self._run_stages(groups)
-        ways: list[Callable[..., Any]] = [self._run_stages, functools.partial(side_by_side, self._run_stages, costs=costs)]
+        ways: list[Callable[..., Any]] = [
+            self._run_stages,
+            functools.partial(side_by_side, self._run_stages, costs=costs),
+        ]
         self._is_settled &= self._contest.is_decided(size := int(total * self._budget))
         results: list[Sequence[Tensor]] = self._contest.run(ways, size, groups)
         return results
