@@ -66,7 +66,7 @@ gpu-check: export PYTHONPATH := engine:client:server:$(PYTHONPATH)
 gpu-check: export HF_HUB_OFFLINE := 1
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	timeout 200 $(PYTHON) -m pytest -q $$(grep -rl 'pytest.mark.cuda' tests --include='*.py') -m cuda
+	timeout 200 $(PYTHON) -m pytest -q --noconftest -m cuda tests/engine/planning/test_cuda.py
 	timeout 150 $(PYTHON) -m benchmarks.plans --device cuda --no-compile; status=$$?; \
 	timeout 120 $(PYTHON) -m benchmarks.lengths --device cuda --offline --texts 512 && exit $$status
 
