@@ -61,16 +61,6 @@ class Path:
         dtypes = [value.dtype for value in self.signature.inputs]
         return dtypes == [x.dtype for x in tensors] and self.signature.bind(shapes_of(tensors)) is not None
 
-    def result(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor] = ()) -> Any:
-        """The function's result. If `inputs` is given, the function's writes to its arguments land there."""
-        if self.written and inputs:
-            with torch.no_grad():
-                for position, changed in zip(self.written, outputs[len(self.kinds) :], strict=True):
-                    inputs[position].copy_(changed)
-        return nests.rebuild(
-            self.outline, map(nests.from_tensor, map(Tensor.to, outputs, self.devices), self.kinds)
-        )
-
 
 def capture(snapshot: Snapshot, state: State, call: Call, trial: Trial, max_repeats: int) -> Path:
     """Tries for the most general program first: any sizes, and Python numbers as inputs."""

@@ -12,7 +12,6 @@ import torch
 from abreast_engine.errors import CaptureError, ChangedStateError
 from abreast_engine.programs import nests
 from abreast_engine.programs.capture import Call, Path, capture
-from abreast_engine.programs.indices import sparing_the_gpu
 from abreast_engine.programs.purity import Trial, Watch
 from abreast_engine.programs.snapshot import Snapshot
 
@@ -65,10 +64,6 @@ class Paths:
             remedy = f"{REMEDY}.{once if isinstance(error, ChangedStateError) else ''}"
             raise type(error)(f"This function cannot be sent to a server: {error}. {remedy}") from None
         raise trial.error
-
-    def call(self, example: Any) -> Any:
-        with torch.enable_grad(), sparing_the_gpu():
-            return self.snapshot.fn(*nests.arguments_of(example))
 
     def trial(self, call: Call) -> Trial:
         """A watched direct call on a copy of the example. Raises ImpureError."""

@@ -46,7 +46,7 @@ def test_program_runs_from_its_bytes_and_keeps_its_guards(path):
         [Block(np.array([row]), [x[None]]) for row, x in enumerate(examples)]
     )
     assert program.digest == path.program.digest
-    assert_same([path.result(block.example()) for block in outcomes.done], [fn(examples[0])])
+    assert_same([block.example() for block in outcomes.done], [[fn(examples[0])]])
     assert sorted(block.rows[0] for block in outcomes.missed) == [1, 2, 3, 4]
 
 
