@@ -21,6 +21,7 @@ _LEAVES: dict[type, Outline] = {
     torch.nn.Parameter: (torch.Tensor,),
     **{kind: (kind,) for kind in (torch.Tensor, np.ndarray, *NUMBER_DTYPES)},
 }
+_AMBIGUOUS_KEYS = {bool, float}  # they equal integers, so outlines would too
 _FIXED = (str, bytes, bool, np.bool_, type(None), enum.Enum, torch.dtype, torch.device, type)
 
 
@@ -41,6 +42,8 @@ def flatten(nest: Any, leaves: list[Any], stand_in: Any = None) -> Outline:
     if kind is tuple or kind is list:
         return (kind, None, *[flatten(item, leaves, stand_in) for item in nest])
     if kind is dict:
+        if not _AMBIGUOUS_KEYS.isdisjoint(map(type, nest)):
+            raise Opaque("a dict keyed by floats or booleans")
         return (dict, tuple(nest), *[flatten(item, leaves, stand_in) for item in nest.values()])
     if stand_in is not None and (claimed := stand_in(nest)) is not None:
         leaves.append(claimed[1])
@@ -65,7 +68,7 @@ def columns_of(items: Sequence[Any]) -> list[Sequence[Any]] | None:
     kind = kinds.pop() if len(kinds) == 1 else None
     if kind in _LEAVES:
         return [items]
-    if kind is dict and len(set(map(tuple, items))) == 1:
+    if kind is dict and len(set(map(tuple, items))) == 1 and set(map(type, items[0])) <= {str}:
         items = list(map(dict.values, items))
     elif kind not in (tuple, list) or len(set(map(len, items))) > 1:
         return None

@@ -147,6 +147,8 @@ def call_with_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             tensors[0], 0.0 if any(x.tensor.is_floating_point() for x in numbers) else 0
         )
         if dtype in _EXACT_DTYPES and (dtype.is_floating_point or "pow" not in name):
+            if "pow" in name:  # given the number 0.5, torch takes a root, which differs from a power there
+                require(tensors[0] != -math.inf, "a power of minus infinity")
             return _call(func, args, kwargs, lambda number: number.tensor.to(tensors[0].device, dtype))
     return _call(func, args, kwargs, Number.value)
 

@@ -238,6 +238,15 @@ def test_numpy_scalars_vary(dtype):
     check(lambda s: (W * s, s * 2 + 1, s / 4, s > 2), list(np.arange(1, 30, dtype=dtype)), "plan")
 
 
+def test_power_by_a_number_at_minus_infinity():
+    check(lambda x, s: x**s, [(torch.tensor([first, 4.0]), 0.5) for first in (1.0, -math.inf, 9.0)], "plan")
+
+
+def test_dict_keys_that_are_equal_but_differ():
+    examples = [{key: torch.ones(2)} for key in (1, True, 1.0, 1)]
+    assert plan(lambda d: repr(*d)).map(examples) == ["1", "True", "1.0", "1"]
+
+
 def test_many_values_of_a_number_drop_a_tier():
     examples = [(x, index / 7) for index, x in enumerate(vectors(40))]
     check(lambda x, s: x * math.exp(s), examples, "vmap")
