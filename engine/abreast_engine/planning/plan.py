@@ -36,7 +36,7 @@ class Plan:
         follow_weights: bool = True,
         copy_weights: bool = True,
     ) -> None:
-        """Without `copy_weights`, the caller promises that no weight will change."""
+        """Without `copy_weights` the weights are shared, so a write that moves no version is half seen."""
         if not callable(fn):
             raise TypeError(f"plan takes a function, not a {type(fn).__name__}")
         if tier not in get_args(Tier):

@@ -34,9 +34,8 @@ _MAX_EVENTS = 32
 @dataclass(slots=True)
 class Routed:
     results: list[Results] = field(default_factory=list)
-    writes: list[tuple[list[int], Block]] = field(
-        default_factory=list
-    )  # positions of arguments, their new values
+    # Positions of arguments, and their new values.
+    writes: list[tuple[list[int], Block]] = field(default_factory=list)
     direct: list[int] = field(default_factory=list)  # rows to call the function on, one by one
 
 
@@ -48,9 +47,8 @@ class Tiers:
         self.runners: dict[Path, Runner] = {}
         self.device, self.strict = device, tier == "plan"
         chosen = f'tier="{tier}" was asked for'
-        self.not_planned: str | None = (
-            chosen if tier in ("vmap", "loop") else None
-        )  # why some examples are not
+        # Why some examples run below the plan tier, and why below the vmap tier.
+        self.not_planned: str | None = chosen if tier in ("vmap", "loop") else None
         self.not_batched: str | None = chosen if tier == "loop" else None
         self.impure = False
         self.events: dict[Event, None] = {}
