@@ -22,12 +22,11 @@ def linear_call(x: Any, weight: Any, bias: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def linear(weight: Tensor, bias: Tensor | None, activation: Activation, adds: bool) -> Callable[..., Tensor]:
-    """If `adds`, the kernel takes a second operand."""
+    """If `adds`, it takes a second operand. oneDNN's own sum is no faster, and slow to build for each size."""
     packed = _OPS._reorder_linear_weight(weight.contiguous(), 256)
-    unary, binary = _OPS._linear_pointwise.default._op, _OPS._linear_pointwise.binary._op
-    name, variant = activation
+    unary, (name, variant) = _OPS._linear_pointwise.default._op, activation
     if adds:
-        return lambda x, other: binary(x, other, packed, bias, "add")
+        return lambda x, other: unary(x, packed, bias, name, [], variant).add_(other)
     return lambda x: unary(x, packed, bias, name, [], variant)
 
 
