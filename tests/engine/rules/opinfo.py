@@ -1,6 +1,8 @@
 """Compares vmap with the loop over PyTorch's OpInfo database. `make opinfo` runs all of it.
 
 python -m tests.engine.rules.opinfo [--checks results,gradients] [--shard 0/2] [entry ...]
+
+With OPINFO_DEVICE=cuda it runs on a GPU.
 """
 
 import argparse
@@ -41,7 +43,7 @@ def judge(name, check, limit=None):
     differentiable = op.supports_autograd or check not in ("gradients", "backward")
     if name in EXCLUDED or dtype is None or variant is None or not differentiable:
         return Verdict.NOT_COMPARABLE, EXCLUDED.get(name, "does not run here")
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         warnings.simplefilter("ignore")
         drawn = error_samples(op) if check == "errors" else samples(op, dtype)
         calls = [(n, sample, dims) for n, sample in enumerate(drawn) for dims in sample.in_dims()]
@@ -75,7 +77,7 @@ def _compare(call, variants, dims, check):
             if check == "gradients":  # torch's formulas skip some checks for tensor subclasses
                 return Verdict.NOT_COMPARABLE, ""
             expected = error
-        torch.default_generator.manual_seed(0)
+        _seed()
         try:
             with watch() as events:
                 actual = vmap(fn, dims, randomness="same")(*together)
@@ -112,6 +114,11 @@ def _compare(call, variants, dims, check):
     return (Verdict.FALLBACK, f"{events[0].kind} {events[0].cause}") if events else (Verdict.RULES, "")
 
 
+def _seed():
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(0)
+
+
 class _NoOracle(Exception):
     """The loop gives nothing that vmap could return."""
 
@@ -131,7 +138,7 @@ def _loop(fn, inputs, dims, check):
         raise _NoOracle  # torch's formulas for tensor subclasses spread NaN differently
     results = []
     for i in range(BATCH):
-        torch.default_generator.manual_seed(0)
+        _seed()
         results.append(fn(*(x if d is None else x[i] for x, d in zip(inputs, dims, strict=True))))
         # A write to a shared tensor would carry one example's data to the next, and vmap refuses it.
         if not all(torch.allclose(x, before, 0, 0, equal_nan=True) for x, before in shared):
@@ -160,7 +167,7 @@ def _pulled_back(outputs, inputs):
     if not real or not wanted:
         return [torch.zeros(x.shape) for x in inputs]
     weights = [
-        (torch.arange(y.numel()).view(y.shape).cos() + y.detach().nan_to_num().tanh()).to(y.dtype)
+        (torch.arange(y.numel(), device=y.device).view(y.shape).cos() + y.detach().nan_to_num().tanh()).to(y.dtype)
         for y in real
     ]
     grads = iter(torch.autograd.grad(real, wanted, weights, allow_unused=True, materialize_grads=True))

@@ -1,6 +1,7 @@
 """Turns the samples in PyTorch's OpInfo database into batches of examples that differ."""
 
 import itertools
+import os
 import random
 import warnings
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ with warnings.catch_warnings():
     from torch.testing._internal.common_methods_invocations import op_db
 
 BATCH = 3
+DEVICE = os.environ.get("OPINFO_DEVICE", "cpu")
 ENTRIES = {".".join(filter(None, (op.name, op.variant_test_name))): op for op in op_db}
 
 # Entries that have no loop to compare with. Those that take no tensor or do not run here are found by trying.
@@ -59,13 +61,13 @@ class Sample:
 
 
 def dtype_for(op, preferred=torch.float32):
-    supported = op.supported_dtypes("cpu")
+    supported = op.supported_dtypes(DEVICE)
     return next((d for d in (preferred, torch.float32, torch.int64, torch.complex64) if d in supported), None)
 
 
 def samples(op, dtype):
     """The entry's samples, drawn once per example under different seeds."""
-    draws = [_drawn(lambda: op.sample_inputs_func(op, "cpu", dtype, False), seed) for seed in range(BATCH)]
+    draws = [_drawn(lambda: op.sample_inputs_func(op, DEVICE, dtype, False), seed) for seed in range(BATCH)]
     merged = [sample for versions in zip(*draws, strict=False) if (sample := _merged(versions)).places]
     if op.name == "nn.functional.rrelu":  # draws once per negative element, so examples cannot share draws
         return [sample for sample in merged if not any(leaf is True for leaf in sample.leaves)]
@@ -76,7 +78,7 @@ def error_samples(op):
     """Calls that the op refuses."""
     if op.error_inputs_func is None:
         return []
-    draws = _drawn(lambda: (error.sample_input for error in op.error_inputs_func(op, "cpu")), 0)
+    draws = _drawn(lambda: (error.sample_input for error in op.error_inputs_func(op, DEVICE)), 0)
     # Most calls with `out=` are refused for overlapping their inputs, which copying them undoes.
     draws = [draw for draw in draws if "out" not in pytree.tree_unflatten(*draw)[1]]
     return [sample for draw in draws if (sample := _merged([draw] * BATCH, vary=False)).places]
@@ -94,7 +96,7 @@ def _drawn(generate, seed):
 def _merged(versions, vary=True):
     leaves, structure = versions[0]
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    if any(leaves[i].layout != torch.strided or leaves[i].device.type != "cpu" for i in places):
+    if any(leaves[i].layout != torch.strided or leaves[i].device.type != DEVICE for i in places):
         places = []
     alike = [other if _same_call(other, leaves) else leaves for other, _ in versions]
     variants = [[version[i].detach() for version in alike] for i in places]
