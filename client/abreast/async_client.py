@@ -1,43 +1,47 @@
 """`Client` and `Job` for asyncio. Their own logic runs on threads, since capture and encoding block."""
 
 import asyncio
-import functools
-import threading
+import time
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from typing import Any, Self, TypeVar
 
+from abreast.calls import result_of, threads
 from abreast.client import RETRY_SECONDS, Client, Function, Handle
+from abreast.jobs.inputs import Stream
 from abreast.jobs.job import Job
 
 T = TypeVar("T")
 
-_THREADS = 128  # calls in flight at once; each mostly waits on its socket
-_threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="abreast-async")
+_LONGEST_TURN_SECONDS = 0.002  # of reading inputs that never await, before other tasks get the loop
+_feeders: "set[asyncio.Task[None]]" = set()  # the loop keeps only weak references to its tasks
 
 
 def _off_loop(fn: Callable[..., T], *args: Any, **kwargs: Any) -> "asyncio.Future[T]":
-    return asyncio.get_running_loop().run_in_executor(_threads, functools.partial(fn, *args, **kwargs))
+    def run() -> T:
+        try:
+            return fn(*args, **kwargs)
+        except StopIteration as error:  # an asyncio future that is given one never finishes
+            raise RuntimeError("the function raised StopIteration") from error
+
+    return asyncio.get_running_loop().run_in_executor(threads, run)
 
 
-async def _stoppable(fn: Callable[..., T], *args: Any) -> T:
-    """Cancelling the task ends the thread's retries too."""
-    stop = threading.Event()
+async def _feed(inputs: AsyncIterable[Any], stream: Stream) -> None:
+    turn_ends = 0.0
     try:
-        return await _off_loop(fn, *args, stop)
-    finally:
-        stop.set()
-
-
-def _from_loop(inputs: AsyncIterator[T], loop: asyncio.AbstractEventLoop) -> Iterator[T]:
-    """For the job's thread to read."""
-    end: Any = object()
-
-    async def step() -> T:
-        return await anext(inputs, end)
-
-    while (example := asyncio.run_coroutine_threadsafe(step(), loop).result()) is not end:
-        yield example
+        async for example in inputs:
+            if not (stream.give(example) or await _off_loop(stream.wait_for_room)):
+                break
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + _LONGEST_TURN_SECONDS
+    except Exception as error:
+        stream.close(error)
+    except BaseException:
+        stream.close(CancelledError("the task that read the inputs was cancelled"))
+        raise
+    stream.close()
 
 
 class AsyncJob:
@@ -99,15 +103,23 @@ class AsyncClient:
 
     async def submit(self, fn: Function, inputs: Any, *, progress: bool | None = None) -> AsyncJob:
         """`inputs` may also be an async iterable."""
-        if isinstance(inputs, AsyncIterable):
-            inputs = _from_loop(aiter(inputs), asyncio.get_running_loop())
-        return AsyncJob(await _off_loop(self._client.submit, fn, inputs, progress=progress))
+        if not isinstance(inputs, AsyncIterable):
+            return AsyncJob(await _off_loop(self._client.submit, fn, inputs, progress=progress))
+        stream = Stream()
+        job = await _off_loop(self._client._start, fn, stream, progress, None)
+        _feeders.add(feeder := asyncio.create_task(_feed(inputs, stream)))
+        feeder.add_done_callback(_feeders.discard)
+        return AsyncJob(job)
 
     async def call(self, fn: Function, example: Any) -> Any:
-        return await _stoppable(self._client._call, fn, example)
+        if callable(fn):
+            return await self.call(await self._snapshot(fn, example), example)
+        return result_of(await asyncio.wrap_future(self._client._calls_of(fn, example).start(example)))
 
     async def register(self, fn: Callable[..., Any], example: Any) -> Handle:
-        return await _stoppable(self._client._register, fn, example)
+        handle = await self._snapshot(fn, example)
+        await self.call(handle, example)
+        return handle
 
     async def close(self) -> None:
         self._client.close()
@@ -117,3 +129,6 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _snapshot(self, fn: Callable[..., Any], example: Any) -> Handle:
+        return Handle(await _off_loop(self._client._calls_of, fn, example))

@@ -1,16 +1,17 @@
 """`Client`, and `submit` on top of it."""
 
 import os
-import threading
 from collections.abc import Callable
 from typing import Any, Self
 
+from abreast.calls import Calls, result_of
 from abreast.connection import Connection
-from abreast.jobs.inputs import source_of
+from abreast.jobs.inputs import Source, source_of
 from abreast.jobs.job import Job
 from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
 from abreast.targets.named import ServedFunction
+from abreast.wire.nests import holds_a_tensor
 
 RETRY_SECONDS = 300.0
 
@@ -18,8 +19,8 @@ RETRY_SECONDS = 300.0
 class Handle:
     """A snapshot of a function, captured and uploaded once by `Client.register`."""
 
-    def __init__(self, target: Target) -> None:
-        self._target = target
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
 
 
 Function = Callable[..., Any] | str | Handle
@@ -46,27 +47,27 @@ class Client:
         self._connection = Connection(url, api_key, retry_seconds) if url else None
         self._device, self._tier = device, tier
         self._closed = False
+        self._named_calls: dict[tuple[str, bool], Calls] = {}  # and by whether results are tensors
 
     def submit(self, fn: Function, inputs: Any, *, progress: bool | None = None) -> Job:
         """Starts running `fn` on each example of `inputs`."""
-        source = source_of(inputs)
-        try:
-            return Job(self._target(fn), source, ProgressBar(source.total, progress))
-        except BaseException:
-            source.close()
-            raise
+        listed = isinstance(fn, str) and isinstance(inputs, list | tuple)
+        return self._start(fn, source_of(inputs), progress, holds_a_tensor(inputs) if listed else None)
 
     def call(self, fn: Function, example: Any) -> Any:
         """Runs one example, and returns its result or raises its error."""
-        return self._call(fn, example, threading.Event())
+        return result_of(self._calls_of(fn, example).run(example))
 
     def register(self, fn: Callable[..., Any], example: Any) -> Handle:
         """Takes a snapshot of `fn` and runs it on `example`, so that later jobs start at once."""
-        return self._register(fn, example, threading.Event())
+        handle = Handle(self._calls_of(fn, example))
+        self.call(handle, example)
+        return handle
 
     def close(self) -> None:
         """Jobs that have started go on, and the connection closes after the last."""
         self._connection, self._closed = None, True
+        self._named_calls.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -74,26 +75,30 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, fn: Function, example: Any, stop: threading.Event) -> Any:
-        (outcome,) = self._target(fn).run([example], stop)
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+    def _start(self, fn: Function, source: Source, progress: bool | None, tensors: bool | None) -> Job:
+        try:
+            return Job(self._target(fn, tensors), source, ProgressBar(source.total, progress))
+        except BaseException:
+            source.close()
+            raise
 
-    def _register(self, fn: Callable[..., Any], example: Any, stop: threading.Event) -> Handle:
-        handle = Handle(self._target(fn))
-        self._call(handle, example, stop)
-        return handle
-
-    def _target(self, fn: Function) -> Target:
+    def _calls_of(self, fn: Function, example: Any) -> Calls:
         if isinstance(fn, Handle):
-            return fn._target
+            return fn._calls
+        if not isinstance(fn, str):
+            return Calls(self._target(fn, None))
+        key = fn, holds_a_tensor([example])
+        return self._named_calls.get(key) or self._named_calls.setdefault(key, Calls(self._target(*key)))
+
+    def _target(self, fn: Function, tensors: bool | None) -> Target:
+        if isinstance(fn, Handle):
+            return fn._calls.target
         if self._closed:
             raise RuntimeError("this client is closed")
         if isinstance(fn, str):
             if self._connection is None:
                 raise ValueError(f"{fn!r} names a served function: pass the server's url, or set ABREAST_URL")
-            return ServedFunction(self._connection, fn)
+            return ServedFunction(self._connection, fn, tensors)
         if not callable(fn):
             raise TypeError(f"fn must be a callable, a name or a handle, but it is a {type(fn).__name__}")
         # These two import torch.

@@ -31,6 +31,7 @@ _PIECES = 8
 Blobs = Mapping[str, bytes | memoryview]  # by digest
 
 _tls_context = functools.cache(httpx.create_ssl_context)  # takes longer to make than a small job to run
+_parsed = functools.lru_cache(256)(httpx.URL)
 
 
 class _Error(msgspec.Struct):
@@ -49,8 +50,14 @@ class Connection:
     def __init__(self, url: str, api_key: str | None, retry_seconds: float) -> None:
         if not url.startswith(("http://", "https://")):
             raise ValueError(f"the server's URL must start with http:// or https://, but it is {url!r}")
+        if api_key and not api_key.strip().isprintable():
+            raise ValueError("the API key holds a line break or another control character")
         headers = {b"authorization": b"Bearer " + api_key.strip().encode()} if api_key else {}
         self._url = url.rstrip("/")
+        try:
+            _parsed(self._url)
+        except httpx.InvalidURL as error:
+            raise ValueError(f"{url!r} is not a URL: {error}") from None
         self._http = httpx.Client(headers=headers, verify=_tls_context(), timeout=_TIMEOUT, limits=_LIMITS)
         self._retry_seconds = retry_seconds
         self._answered = False
@@ -123,7 +130,9 @@ class Connection:
             problem: Exception
             try:
                 content = _in_pieces(body, stop)
-                reply = self._http.request(method, self._url + path, content=content, headers=headers)
+                reply = self._http.request(
+                    method, _parsed(self._url + path), content=content, headers=headers
+                )
             except httpx.TransportError as error:
                 problem = UnreachableError(f"cannot reach an Abreast server at {self._url}: {error}")
                 if not self._answered:

@@ -1,6 +1,7 @@
-"""The status page in Chromium. Not part of the suite, which needs no browser: run `make browser-test`."""
+"""The status and docs pages in Chromium. Not in the suite, which needs no browser: `make browser-test`."""
 
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,3 +55,36 @@ def test_the_page_asks_for_the_key_and_then_shows_batching(page, tmp_path):
     expect(state).to_have_text("The server does not answer")
     assert not problems
     assert {url.removeprefix(server.url) for url in asked} == {"/", "/metrics"}
+
+
+def test_the_docs_list_the_functions_once_given_the_key(page, tmp_path):
+    # Swagger UI comes from npm, so that the test reaches no CDN.
+    fetch = "npm pack --silent swagger-ui-dist@5 && tar xf swagger-ui-dist-*.tgz"
+    subprocess.run(fetch, shell=True, cwd=tmp_path, check=True, timeout=120)
+
+    def answer_here(route):
+        file = tmp_path / "package" / route.request.url.rpartition("/")[2]
+        route.fulfill(path=file) if file.exists() else route.abort()
+
+    def authorize(key):
+        page.locator(".auth-wrapper > button").click()
+        if page.get_by_text("Logout").count():
+            page.get_by_text("Logout").click()
+        page.locator(".auth-container input").fill(key)
+        with page.expect_response(lambda reply: key in reply.request.headers.get("authorization", "")):
+            page.locator(".auth-container button.authorize").click()
+        page.get_by_text("Close", exact=True).click()
+
+    page.route(lambda url: not url.startswith("http://127.0.0.1:"), answer_here)
+    hint, negate = page.get_by_text("To see this server's"), page.locator(".opblock", has_text="/negate")
+    with serve(APP, ABREAST_API_KEY="open sesame") as server:
+        page.goto(f"{server.url}/docs")
+        authorize("wrong")
+        expect(hint).to_be_visible()
+        expect(negate).to_have_count(0)
+        authorize("open sesame")
+        negate.click()
+        expect(hint).to_have_count(0)
+        negate.get_by_text("Try it out").click()
+        negate.get_by_text("Execute").click()
+        expect(negate.locator(".live-responses-table")).to_contain_text('"result": "-12"')

@@ -1,16 +1,21 @@
 """A job's inputs, as a source of chunks."""
 
+import copy
+import itertools
+import operator
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from typing import Any, Protocol
 
 import numpy as np
 
-from abreast.wire.arrays import is_array, is_tensor
+from abreast.wire.arrays import collector_paused, is_array, is_tensor
+from abreast.wire.nests import PLAIN
 
 CHUNK_BYTES = 8 << 20
-_PLAIN = frozenset({int, float, str, bytes, bool, type(None)})
+_MEASURE_ONE_IN = 64  # examples of a chunk: sizes may change along the inputs, and measuring takes time
+_OVER_SEQUENCES = {type(iter([])), type(iter(())), type(iter(range(0)))}
 
 # A chunk waits for an iterator to fill it, in spells that grow with its size, while examples keep coming.
 _SPELLS = 10
@@ -28,6 +33,23 @@ class Source(Protocol):
 
 
 def source_of(inputs: Any) -> Source:
+    _refuse_ambiguous(inputs)
+    if is_tensor(inputs):
+        return _Slices(inputs.detach())
+    if isinstance(inputs, np.ndarray | list | tuple | range):
+        return _Slices(inputs[:])
+    if isinstance(inputs, Iterator) and _gives_stored_items(inputs):
+        return _Stored(inputs)
+    if hasattr(inputs, "__len__") and not hasattr(inputs, "__iter__"):  # a Dataset need not raise at its end
+        examples: Iterator[Any] = map(inputs.__getitem__, range(len(inputs)))
+    else:
+        examples = iter(inputs)
+    stream = Stream(None if examples is inputs else operator.length_hint(inputs) or None)
+    threading.Thread(target=stream.read, args=(examples,), name="abreast-inputs", daemon=True).start()
+    return stream
+
+
+def _refuse_ambiguous(inputs: Any) -> None:
     if isinstance(inputs, str | bytes | bytearray):
         raise TypeError(f"inputs is a single {type(inputs).__name__}: for one example, pass [inputs]")
     if isinstance(inputs, Mapping):
@@ -35,22 +57,31 @@ def source_of(inputs: Any) -> Source:
             "inputs is a dict: for one example, pass [inputs]; for a dict of columns, pass "
             "(dict(zip(inputs, row)) for row in zip(*inputs.values()))"
         )
+    if hasattr(inputs, "columns") and hasattr(inputs, "shape"):
+        raise TypeError(
+            "inputs is a table, and iterating over it would give columns: pass one column, "
+            "zip(table['a'], table['b']) for one column per argument, or table.to_numpy()"
+        )
     if isinstance(inputs, tuple) and any(is_array(each) and each.ndim for each in inputs):
         raise TypeError(
             "inputs is a tuple of tensors: pass zip(X, Y) for one tensor per argument, "
             "[(x, y)] for one example, or list(inputs) for one example per tensor"
         )
-    if is_tensor(inputs) or isinstance(inputs, np.ndarray):
-        if inputs.ndim == 0:
-            raise TypeError("inputs has no first dim to count examples: for one example, pass [inputs]")
-        return _Slices(inputs.detach() if is_tensor(inputs) else inputs)
-    if isinstance(inputs, list | tuple | range):
-        return _Slices(inputs[:])
+    if is_array(inputs) and inputs.ndim == 0:
+        raise TypeError("inputs has no first dim to count examples: for one example, pass [inputs]")
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise TypeError(
             f"inputs is a {type(inputs).__name__}, not an iterable: for one example, pass [inputs]"
         )
-    return _Stream(iter(inputs))
+
+
+def _gives_stored_items(iterator: Any) -> bool:
+    """Such an iterator, as in zip(X, Y), runs none of the user's code: it never pauses or reuses a buffer."""
+    if type(iterator) is zip:
+        return all(map(_gives_stored_items, iterator.__reduce__()[1]))
+    if type(iterator) is type(iter(np.empty(0))):
+        return type(iterator.__reduce__()[1][0]) is np.ndarray
+    return type(iterator) in _OVER_SEQUENCES
 
 
 class _Slices:
@@ -60,9 +91,7 @@ class _Slices:
         self._start = 0
 
     def take(self, most: int) -> Sequence[Any]:
-        if self._start < len(self._examples):
-            most = min(most, _fitting(self._examples[self._start]))
-        chunk: Sequence[Any] = self._examples[self._start : self._start + most]
+        chunk = fitted(self._examples[self._start : self._start + most])
         self._start += len(chunk)
         return chunk
 
@@ -70,18 +99,35 @@ class _Slices:
         self._examples = ()
 
 
-class _Stream:
-    """Read on a thread of its own, so that an iterator that pauses holds back no example already given."""
-
+class _Stored:
     total: int | None = None
 
     def __init__(self, examples: Iterator[Any]) -> None:
+        self._examples = examples
+        self._ready: list[Any] = []
+
+    def take(self, most: int) -> Sequence[Any]:
+        with collector_paused():
+            self._ready += itertools.islice(self._examples, max(most - len(self._ready), 0))
+        chunk = fitted(self._ready[:most])
+        del self._ready[: len(chunk)]
+        return chunk
+
+    def close(self) -> None:
+        self._examples = iter(())
+
+
+class Stream:
+    """Filled from another thread, so that an iterator that pauses holds back no example already given."""
+
+    def __init__(self, total: int | None = None) -> None:
+        self.total = total
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
-        self._room = 1
+        self._wanted = self._fitting = self._room = 1
+        self._unmeasured = 0
         self._ended = False
         self._error: BaseException | None = None
-        threading.Thread(target=self._read, args=(examples,), name="abreast-inputs", daemon=True).start()
 
     def take(self, most: int) -> Sequence[Any]:
         with self._changed:
@@ -90,7 +136,7 @@ class _Stream:
                 if self._error:
                     raise self._error
                 return []
-            self._room = min(most, _fitting(self._ready[0]))
+            self._wanted, self._room = most, min(most, self._fitting)
             self._changed.notify_all()
             spell = max(_SHORTEST_SPELL, self._room * _SPELL_PER_EXAMPLE)
             for _ in range(_SPELLS):
@@ -99,48 +145,90 @@ class _Stream:
                 if len(self._ready) == had:
                     break
             self._changed.notify_all()
-            return [self._ready.popleft() for _ in range(min(len(self._ready), self._room))]
+            count = min(len(self._ready), most)
+            return list(map(deque.popleft, itertools.repeat(self._ready, count)))
 
-    def close(self) -> None:
+    def close(self, error: BaseException | None = None) -> None:
+        """The examples given so far can still be taken, and after them `error` is raised."""
         with self._changed:
-            self._ended = True
+            self._ended, self._error = True, self._error or error
             self._changed.notify_all()
 
-    def _read(self, examples: Iterator[Any]) -> None:
+    def give(self, example: Any) -> bool:
+        """False if the giver must now call `wait_for_room`."""
+        if self._unmeasured:
+            self._unmeasured -= 1
+        else:
+            self._fitting = fitting(example)
+            self._room = min(self._wanted, self._fitting)
+            self._unmeasured = min(self._fitting // _MEASURE_ONE_IN, _MEASURE_ONE_IN - 1)
+        self._ready.append(copy_of(example))  # an iterator may refill one buffer for every example
+        if 1 < len(self._ready) < self._room and not self._ended:
+            return True
+        with self._changed:
+            self._changed.notify_all()
+            return len(self._ready) < self._room and not self._ended
+
+    def wait_for_room(self) -> bool:
+        """False if no more examples are wanted."""
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._ready) < self._room or self._ended)
+            return not self._ended
+
+    def read(self, examples: Iterator[Any]) -> None:
         try:
             for example in examples:
-                self._ready.append(copy_of(example))  # an iterator may refill one buffer for every example
-                if not 1 < len(self._ready) < self._room:
-                    with self._changed:
-                        self._changed.notify_all()
-                        self._changed.wait_for(lambda: len(self._ready) < self._room or self._ended)
-                if self._ended:
+                if not (self.give(example) or self.wait_for_room()):
                     break
         except BaseException as error:
-            self._error = error
+            self.close(error)
         self.close()
 
 
 def copy_of(value: Any) -> Any:
-    if type(value) in _PLAIN:
+    if (kind := type(value)) in PLAIN:
         return value
-    if type(value) in (tuple, list):
-        return type(value)(value if _PLAIN.issuperset(map(type, value)) else map(copy_of, value))
-    if type(value) is dict:
+    if kind is tuple or kind is list:
+        return kind(value if PLAIN.issuperset(map(type, value)) else map(copy_of, value))
+    if kind is dict:
         return {key: copy_of(child) for key, child in value.items()}
+    if isinstance(value, (np.ndarray, bytearray)):
+        return value.copy()
     if is_tensor(value):
         return (value.detach() if value.requires_grad else value).clone()
-    return value.copy() if isinstance(value, np.ndarray | bytearray) else value
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(copy_of, value))
+    if not isinstance(value, MutableMapping):
+        return value
+    twin = copy.copy(value)
+    for key, child in value.items():
+        twin[key] = copy_of(child)
+    return twin
 
 
-def _fitting(example: Any) -> int:
-    """How many such examples fit in a chunk."""
-    return max(CHUNK_BYTES // max(_size(example), 1), 1)
+def fitting(example: Any, room: int = CHUNK_BYTES) -> int:
+    """How many such examples fit in so many bytes."""
+    return max(room // max(_size(example), 1), 1)
+
+
+def fitted(examples: Sequence[Any]) -> Sequence[Any]:
+    """As many of the first examples as fit in a chunk."""
+    if is_array(examples):
+        return examples[: fitting(examples[:1])]
+    room, end = CHUNK_BYTES, 0
+    while end < len(examples) and room > 0:
+        size = max(_size(examples[end]), 1)
+        alike = min(max(room // (size * _MEASURE_ONE_IN), 1), _MEASURE_ONE_IN)
+        room, end = room - alike * size, end + alike
+    return examples[:end]
 
 
 def _size(value: Any) -> int:
-    if isinstance(value, tuple | list | dict):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value))
     if is_tensor(value):
         return int(value.numel() * value.element_size())
-    return len(value) if isinstance(value, str | bytes) else getattr(value, "nbytes", 8)
+    if isinstance(value, (tuple, list)):
+        numbers = type(value) is list and value and type(value[0]) in (int, float)
+        return 8 * len(value) if numbers else sum(map(_size, value))
+    if isinstance(value, (str, bytes, bytearray)):
+        return len(value)
+    return _size(list(value.values())) if isinstance(value, Mapping) else getattr(value, "nbytes", 8)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from abreast.jobs.inputs import Source
-from abreast.jobs.pipeline import Pipeline
+from abreast.jobs.pipeline import NOT_FINISHED, Pipeline
 from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
 
@@ -21,6 +21,7 @@ class Job:
         self._reading = threading.RLock()
         self._kept: list[Any] = []
         self._kept_all = False
+        self._first_error: Exception | None = None
         self._unread: deque[tuple[int, Any]] = deque()
         self._fetched = 0
         self._streamed = False
@@ -32,18 +33,21 @@ class Job:
         if self._streamed:
             raise RuntimeError("iterating has consumed this job's results: keep them, or use result() alone")
         deadline = None if timeout is None else time.monotonic() + timeout
-        with self._reading:
-            checked = 0
-            while True:
-                if not return_exceptions:
-                    for outcome in self._kept[checked:]:
-                        if isinstance(outcome, Exception):
-                            raise outcome
-                    checked = len(self._kept)
+        if not self._reading.acquire(
+            timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+        ):
+            raise TimeoutError(NOT_FINISHED)
+        bounded, self._pipeline.bounded = self._pipeline.bounded, False  # all are to be kept anyway
+        try:
+            while self._first_error is None or return_exceptions:
                 if (chunk := self._fetch(True, deadline)) is None:
                     self._kept_all = True
                     return list(self._kept)
                 self._kept += chunk[1]
+            raise self._first_error
+        finally:
+            self._pipeline.bounded = bounded
+            self._reading.release()
 
     def __iter__(self) -> Iterator[Any]:
         """The results in input order, as they arrive."""
@@ -92,8 +96,10 @@ class Job:
         chunk = self._pipeline.next_chunk(self._fetched if in_order else None, deadline)
         if chunk is None:
             return None
-        for index, outcome in enumerate(chunk[1], chunk[0]):
-            if isinstance(outcome, Exception):
-                outcome.add_note(f"raised by example {index}")
+        if any(issubclass(kind, Exception) for kind in set(map(type, chunk[1]))):
+            for index, outcome in enumerate(chunk[1], chunk[0]):
+                if isinstance(outcome, Exception):
+                    outcome.add_note(f"raised by example {index}")
+                    self._first_error = outcome if self._first_error is None else self._first_error
         self._fetched += len(chunk[1])
         return chunk

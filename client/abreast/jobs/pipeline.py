@@ -8,13 +8,16 @@ from concurrent.futures import CancelledError
 from typing import Any
 
 from abreast.budget import Budget
-from abreast.jobs.inputs import Source
+from abreast.jobs.inputs import CHUNK_BYTES, Source, fitting
 from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
 
 FIRST_CHUNK = 32
 LARGEST_CHUNK = 4096
+_LARGEST_UNBOUNDED_CHUNK = 16384
 CHUNKS_AHEAD = 8
+NOT_FINISHED = "the job has not finished in time; it goes on running"
+_RESULT_BYTES = 2 * CHUNK_BYTES  # of one chunk
 
 _live: "weakref.WeakSet[Pipeline]" = weakref.WeakSet()
 
@@ -24,7 +27,8 @@ class Pipeline:
         self._source, self._bar = source, bar
         # Inputs of known length run to their end unread, as futures do, unless their reader streams them.
         self.bounded = source.total is None
-        self._budget = Budget(FIRST_CHUNK, LARGEST_CHUNK)
+        self._budget = Budget(FIRST_CHUNK, _LARGEST_UNBOUNDED_CHUNK)
+        self._results_fitting = FIRST_CHUNK
         self._stop = threading.Event()
         self._taking = threading.Lock()
         self._changed = threading.Condition()
@@ -51,7 +55,7 @@ class Pipeline:
         with self._changed:
             seconds = None if deadline is None else deadline - time.monotonic()
             if not self._changed.wait_for(lambda: ready() or self.done(), seconds):
-                raise TimeoutError("the job has not finished in time; it goes on running")
+                raise TimeoutError(NOT_FINISHED)
             if self.cancelled():
                 raise CancelledError("the job was cancelled")
             if ready():
@@ -101,7 +105,8 @@ class Pipeline:
         with self._taking:
             with self._changed:
                 self._changed.wait_for(lambda: self._has_room() or self._error or self.cancelled())
-            size = target.chunk_size(self._budget.size)
+            size = min(self._budget.size, self._results_fitting)
+            size = target.chunk_size(min(size, LARGEST_CHUNK) if self.bounded else size)
             if self._error or self.cancelled() or not len(examples := self._source.take(size)):
                 return False
             with self._changed:
@@ -111,6 +116,7 @@ class Pipeline:
         outcomes = target.run(examples, self._stop)
         with self._changed:
             self._budget.record(len(examples), time.monotonic() - began)
+            self._results_fitting = fitting(outcomes[-1:], _RESULT_BYTES)
             self._finished[start] = outcomes
             self._bar.advance(len(outcomes))
             self._changed.notify_all()

@@ -11,9 +11,9 @@ from abreast.connection import Connection
 from abreast.errors import exception_for
 from abreast.targets import Target
 from abreast.wire import parts as wire
-from abreast.wire.arrays import as_ndarrays, as_tensors, is_array, is_tensor
-from abreast.wire.nests import flatten
-from abreast.wire.parts import Failure, Part, Rows
+from abreast.wire.arrays import as_ndarrays, as_tensors, collector_paused, is_array
+from abreast.wire.nests import holds_a_tensor
+from abreast.wire.parts import Failure, Part
 
 
 def route_to(name: str) -> str:
@@ -21,33 +21,32 @@ def route_to(name: str) -> str:
 
 
 class ServedFunction(Target):
+    """`tensors` says whether results are tensors. With None, they are once an example has held one."""
+
     concurrency = 3
 
-    def __init__(self, connection: Connection, name: str) -> None:
+    def __init__(self, connection: Connection, name: str, tensors: bool | None) -> None:
         self._connection = connection
         self._route = route_to(name)
-        self._held_a_tensor = False
+        self._tensors = tensors
 
     def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
         parts: list[Part]
         if is_array(examples):
             parts, order = [wire.pack_stacked(examples, len(examples))], None
         else:
-            parts, order = wire.pack_sorted(examples)
-        if not self._held_a_tensor and _holds_a_tensor(examples, order or range(len(examples)), parts):
-            self._held_a_tensor = True
+            with collector_paused():
+                parts, order = wire.pack_sorted(examples)
+        if self._tensors is None and holds_a_tensor(_one_of_each(parts, examples, order)):
+            self._tensors = True
         replies = self._connection.run(self._route, parts, stop)
-        outcomes = wire.unpack(replies, as_tensors if self._held_a_tensor else as_ndarrays)
+        with collector_paused():
+            outcomes = wire.unpack(replies, as_tensors if self._tensors else as_ndarrays)
         if Failure in map(type, replies):
             outcomes = [exception_for(each) if type(each) is Failure else each for each in outcomes]
         return outcomes if order is None else list(map(outcomes.__getitem__, np.argsort(order).tolist()))
 
 
-def _holds_a_tensor(examples: Sequence[Any], order: Sequence[int], parts: list[Part]) -> bool:
-    leaves: list[Any] = []
-    start = 0
-    for part in parts:
-        if isinstance(part, Rows):
-            flatten(examples[order[start]], leaves)
-        start += part.count
-    return any(map(is_tensor, leaves))
+def _one_of_each(parts: list[Part], examples: Sequence[Any], order: list[int] | None) -> list[Any]:
+    starts = np.cumsum([0, *(part.count for part in parts[:-1])])
+    return [examples[order[start] if order else start] for start in starts.tolist()]

@@ -14,7 +14,7 @@ from abreast.errors import exception_for
 from abreast.targets import Target
 from abreast.targets.uploading import Delivery
 from abreast.wire import parts as wire
-from abreast.wire.arrays import Array, collector_paused
+from abreast.wire.arrays import Array
 from abreast.wire.parts import Part, Rows
 from abreast_engine.errors import CaptureError
 from abreast_engine.planning import direct, stacking
@@ -53,8 +53,7 @@ class RemoteProgram(Target):
         self._uploading = threading.Lock()  # one for all paths, which share their weights
 
     def run(self, examples: Any, stop: threading.Event) -> list[Any]:
-        with collector_paused():
-            batch = stacking.gathered(examples)
+        batch = stacking.gathered(examples)
         chunk = _Chunk(batch, outcomes={row: _unsendable() for row in batch.unstackable})
         waiting = [_Waiting(outline, block) for outline, blocks in batch.blocks.items() for block in blocks]
         while waiting:
@@ -68,8 +67,7 @@ class RemoteProgram(Target):
         for row in sorted(chunk.direct):
             outcome = direct.call_directly(self._paths.snapshot.fn, batch.arguments(row), None, True)
             chunk.outcomes[row] = outcome.error if type(outcome) is direct.Failure else outcome
-        with collector_paused():
-            return stacking.listed(chunk.results, chunk.outcomes, batch.size)
+        return stacking.listed(chunk.results, chunk.outcomes, batch.size)
 
     def _choose_path(self, waiting: _Waiting, chunk: _Chunk) -> Path | None:
         """The block follows its first example; the guards will catch those that differ."""
@@ -106,22 +104,22 @@ class RemoteProgram(Target):
 def _record(path: Path, block: Block, replies: Sequence[Part], chunk: _Chunk) -> list[int]:
     """Returns the places in the block of the examples that failed a guard."""
     missed, place = [], 0
-    succeeded = np.ones(len(block), bool)
+    alike: dict[Any, list[tuple[int, Rows]]] = defaultdict(list)
     for reply in replies:
-        if not isinstance(reply, Rows):
-            succeeded[place] = False
-            if reply.code == "guard_miss":
-                missed.append(place)
-            elif reply.code == "function_error":  # only the function itself knows its own error
-                chunk.direct.append(int(block.rows[place]))
-            else:
-                chunk.outcomes[int(block.rows[place])] = exception_for(reply)
+        if isinstance(reply, Rows):
+            alike[wire.forms_of(reply)].append((place, reply))
+        elif reply.code == "guard_miss":
+            missed.append(place)
+        elif reply.code == "function_error":  # only the function itself knows its own error
+            chunk.direct.append(int(block.rows[place]))
+        else:
+            chunk.outcomes[int(block.rows[place])] = exception_for(reply)
         place += reply.count
-    rows = block.rows[succeeded]
-    for run in wire.merge(reply for reply in replies if isinstance(reply, Rows)):
-        assert isinstance(run, Rows)
-        own, rows = rows[: run.count], rows[run.count :]
-        outputs = [column.tensor() for column in run.columns if isinstance(column, Array)]
+    for placed in alike.values():
+        starts, counts = np.array([(start, run.count) for start, run in placed]).T
+        own = block.rows[np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())]
+        columns = wire.joined([run for _, run in placed]).columns
+        outputs = [column.tensor() for column in columns if isinstance(column, Array)]
         leaves = [output.to(device) for output, device in zip(outputs, path.devices, strict=False)]
         chunk.results.append(Results(path.outline, Block(own, leaves)))
         if path.written:

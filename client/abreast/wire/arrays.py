@@ -32,6 +32,7 @@ _ITEM_BYTES = {
     "bfloat16": 2,
     "complex32": 4,
 }
+_NUMPY_KINDS = (np.ndarray, np.generic)
 _pausing = threading.RLock()
 
 
@@ -41,8 +42,10 @@ def is_tensor(value: object) -> bool:
 
 
 def is_array(value: object) -> bool:
-    """Whether this is a tensor, or a NumPy array or scalar of numbers."""
-    return value.dtype.kind in "biufc" if isinstance(value, np.ndarray | np.generic) else is_tensor(value)
+    """Whether this is a tensor, or a NumPy array or scalar of numbers that has no mask."""
+    if isinstance(value, _NUMPY_KINDS):
+        return value.dtype.kind in "biufc" and not hasattr(value, "mask")
+    return is_tensor(value)
 
 
 def dtype_name(value: Any) -> str:
@@ -52,7 +55,7 @@ def dtype_name(value: Any) -> str:
     return name
 
 
-class Array(msgspec.Struct):
+class Array(msgspec.Struct, gc=False):
     dtype: str
     shape: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_RANK)]
     data: memoryview
@@ -116,17 +119,16 @@ def as_tensors(column: Array) -> Sequence[Any]:
     """One tensor per row. Each owns its memory: a view would keep its batch-mates' data."""
     import torch
 
-    with collector_paused():
-        rows: Sequence[Any] = torch.ops.aten.unbind_copy.int(column.tensor())
-        return rows
+    rows: Sequence[Any] = torch.ops.aten.unbind_copy.int(column.tensor())
+    return rows
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
     """For making thousands of tensors: they hold no cycles, and the search for some doubles their cost."""
     with _pausing:
-        running = gc.isenabled()
-        gc.disable()
+        if running := gc.isenabled():  # else whoever stopped it starts it again
+            gc.disable()
         try:
             yield
         finally:

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from abreast.wire.arrays import Array, is_array
 
-_PLAIN = frozenset({type(None), bool, int, float, str, bytes})
+PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _DEEPEST_LIST = 64
 
 
@@ -31,7 +32,7 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
     """Appends the leaves: arrays, and plain values. A list of plain values is one leaf."""
     if is_array(value):
         leaves.append(value)
-    elif type(value) in _PLAIN or (type(value) is list and _are_plain(value)):
+    elif type(value) in PLAIN or (type(value) is list and _are_plain(value)):
         msgspec.msgpack.encode(value)  # a huge int or broken text fails here, alone
         leaves.append(value)
     elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "USO":
@@ -41,14 +42,28 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
         return Node("tuple" if isinstance(value, tuple) else "list", children)
     elif isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
         return Node("dict", [flatten(child, leaves) for child in value.values()], list(value))
+    elif isinstance(value, bytearray):
+        leaves.append(bytes(value))
     elif hasattr(value, "model_dump"):  # a pydantic model
-        return flatten(value.model_dump(mode="json", by_alias=True), leaves)
+        dumped = value.model_dump(mode="json", by_alias=True)
+        return flatten(_with_nans(dumped, value.model_dump(by_alias=True, warnings=False)), leaves)
     else:
         raise TypeError(
             f"this {type(value).__name__} cannot be sent: use tensors, arrays, numbers, text, bytes and "
             "None, in tuples, lists, and dicts keyed by text or integers"
         )
     return None
+
+
+def _with_nans(dumped: Any, original: Any) -> Any:
+    """In its JSON mode, pydantic turns NaN and infinity into None unless their field is typed as a float."""
+    if dumped is None and isinstance(original, float):
+        return float(original)
+    if type(dumped) is dict and isinstance(original, dict) and len(dumped) == len(original):
+        return dict(zip(dumped, map(_with_nans, dumped.values(), original.values()), strict=True))
+    if type(dumped) is list and isinstance(original, list | tuple) and len(dumped) == len(original):
+        return list(map(_with_nans, dumped, original))
+    return dumped
 
 
 def flatten_together(values: Sequence[Any], columns: list[Array | list[Any]]) -> Layout:
@@ -89,14 +104,32 @@ def leaf_count(layout: Layout) -> int:
     return 1 if layout is None else sum(map(leaf_count, layout.children))
 
 
+def holds_a_tensor(values: Sequence[Any]) -> bool:
+    """Whether any of the nests does. One level at a time, since that runs in C."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    for _ in range(_DEEPEST_LIST if tensor else 0):
+        kinds = set(map(type, values))
+        if tensor and any(issubclass(kind, tensor) for kind in kinds):
+            return True
+        if not (nests := {kind for kind in kinds if issubclass(kind, tuple | list | Mapping)}):
+            break
+        mappings = {kind for kind in nests if issubclass(kind, Mapping)}
+        distinct = {id(each): each for each in values if type(each) in nests}.values()
+        children = [each.values() if type(each) in mappings else each for each in distinct]
+        if PLAIN.issuperset(map(type, itertools.chain.from_iterable(children))):
+            break
+        values = list(itertools.chain.from_iterable(children))
+    return False
+
+
 def _are_plain(values: Sequence[Any]) -> bool:
     """Whether each is a plain value, or lists of them. One level at a time, since that runs in C."""
     for _ in range(_DEEPEST_LIST):
         kinds = set(map(type, values))
-        if (others := kinds - _PLAIN) != {list}:
+        if (others := kinds - PLAIN) != {list}:
             return not others
         lists = values if len(kinds) == 1 else [value for value in values if type(value) is list]
-        if set(map(type, itertools.chain.from_iterable(lists))) <= _PLAIN:
+        if set(map(type, itertools.chain.from_iterable(lists))) <= PLAIN:
             return True
         values = list(itertools.chain.from_iterable({id(each): each for each in lists}.values()))
     return False

@@ -33,7 +33,7 @@ class Rows(msgspec.Struct, tag="rows", tag_field="part"):
         return unflatten_together(self.layout, columns, self.count)
 
 
-class Failure(msgspec.Struct, tag="failure", tag_field="part"):
+class Failure(msgspec.Struct, tag="failure", tag_field="part", gc=False):
     """Stands in the place of one example that has no result."""
 
     code: str
@@ -133,12 +133,20 @@ def merge(parts: Iterable[Part]) -> list[Part]:
     for _, group in itertools.groupby(parts, key=_likeness):
         run = list(group)
         rows = [part for part in run if isinstance(part, Rows)]
-        if len(rows) > 1:
-            columns = zip(*(part.columns for part in rows), strict=True)
-            merged.append(Rows(total(rows), rows[0].layout, [_concatenate(pieces) for pieces in columns]))
-        else:
-            merged += run
+        merged += [joined(rows)] if rows else run
     return merged
+
+
+def joined(alike: Sequence[Rows]) -> Rows:
+    if len(alike) == 1:
+        return alike[0]
+    columns = zip(*[rows.columns for rows in alike], strict=True)
+    return Rows(total(alike), alike[0].layout, list(map(_concatenate, columns)))
+
+
+def forms_of(rows: Rows) -> tuple[Any, ...]:
+    """Rows with equal layouts and forms are alike."""
+    return tuple([(c.dtype, c.shape[1:]) if isinstance(c, Array) else None for c in rows.columns])
 
 
 def cut(parts: Iterable[Part], counts: Iterable[int]) -> list[list[Part]]:
@@ -180,9 +188,7 @@ def _unsendable(error: Exception) -> Failure:
 
 
 def _likeness(part: Part) -> Any:
-    if isinstance(part, Failure):
-        return None
-    return part.layout, [(c.dtype, c.shape[1:]) if isinstance(c, Array) else None for c in part.columns]
+    return None if isinstance(part, Failure) else (part.layout, forms_of(part))
 
 
 def _concatenate(columns: Sequence[Any]) -> Column:

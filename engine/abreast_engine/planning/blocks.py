@@ -1,6 +1,7 @@
 """Examples of equal shapes, stacked, with their places in the caller's list."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,8 @@ from abreast_engine.programs.capture import device_of
 
 Rows = NDArray[np.intp]
 ARRAYS = (Tensor, np.ndarray)
-_FORM = operator.attrgetter("shape", "dtype", "device")
+_TRAITS = ("shape", "dtype", "device")
+_FORM = operator.attrgetter(*_TRAITS)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,13 +59,22 @@ def form_of(leaves: Sequence[Any]) -> Hashable:
     return tuple([_FORM(leaf) if isinstance(leaf, ARRAYS) else None for leaf in leaves])
 
 
-def is_uniform(column: Sequence[Any]) -> bool:
-    return not isinstance(column[0], ARRAYS) or len(set(map(_FORM, column))) == 1
+def groups_by_form(columns: Sequence[Sequence[Any]], count: int) -> list[Sequence[int]]:
+    """The rows that can be stacked together, given a column of one type for each leaf."""
+    arrays = [column for column in columns if isinstance(column[0], ARRAYS)]
+    traits = [list(map(operator.attrgetter(name), column)) for column in arrays for name in _TRAITS]
+    if not (varying := [trait for trait in traits if trait.count(trait[0]) < count]):
+        return [range(count)]
+    groups: dict[Hashable, list[int]] = defaultdict(list)
+    for row, form in enumerate(zip(*varying, strict=True)):
+        groups[form].append(row)
+    return list(groups.values())
 
 
 def stack(rows: Sequence[int], columns: Sequence[Sequence[Any]]) -> Block:
     """Raises Opaque if the leaves are not all that plain tensors can hold."""
-    return Block(np.array(rows), list(map(_stack_column, columns)))
+    places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else np.array(rows)
+    return Block(places, list(map(_stack_column, columns)))
 
 
 def _stack_column(column: Sequence[Any]) -> Tensor:
@@ -71,7 +82,7 @@ def _stack_column(column: Sequence[Any]) -> Tensor:
         with torch.no_grad():
             return nests.as_tensor(torch.stack(list(column)))
     if isinstance(column[0], np.ndarray):
-        return nests.as_tensor(np.stack(column))
+        return nests.as_tensor(np.array(column, column[0].dtype))
     try:
         return torch.from_numpy(np.array(column, type(column[0])))
     except OverflowError:

@@ -1,20 +1,36 @@
 """Between the caller's arguments and results, and blocks."""
 
 import contextlib
+import gc
+import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from abreast_engine.planning.blocks import ARRAYS, Block, form_of, is_uniform, merged, stack, unstacked
+from abreast_engine.planning.blocks import ARRAYS, Block, form_of, groups_by_form, merged, stack, unstacked
 from abreast_engine.planning.eager import Results
 from abreast_engine.programs import nests
 from abreast_engine.programs.standins import StandIns
 
 _Alike = tuple[nests.Outline, Sequence[int], Sequence[Sequence[Any]]]  # rows, and a column for each leaf
 _NOT_A_NEST = (nests.Opaque, RuntimeError)  # a nested tensor has no shape, and a cycle no end
+_pausing = threading.RLock()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """For making thousands of tensors: they hold no cycles, and the search for some triples their cost."""
+    with _pausing:
+        if running := gc.isenabled():  # else whoever stopped it starts it again
+            gc.disable()
+        try:
+            yield
+        finally:
+            if running:
+                gc.enable()
 
 
 def gathered(examples: Iterable[Any]) -> "Listed | Stacked":
@@ -30,33 +46,41 @@ class Listed:
     """Examples one by one, gathered into blocks."""
 
     def __init__(self, examples: Iterable[Any]) -> None:
-        self._calls = [nests.arguments_of(example) for example in examples]
-        self.size, self.arguments = len(self._calls), self._calls.__getitem__
+        self._examples = list(examples)
+        self.size = len(self._examples)
         self.blocks: dict[nests.Outline, list[Block]] = defaultdict(list)
         self.unstackable: list[int] = []
-        for outline, rows, columns in self._all_alike() or self._sorted_by_form():
-            try:
-                self.blocks[outline].append(stack(rows, columns))
-            except nests.Opaque:
-                self.unstackable += rows
+        with _collector_paused():
+            for outline, rows, columns in self._by_columns() or self._one_by_one():
+                try:
+                    self.blocks[outline].append(stack(rows, columns))
+                except nests.Opaque:
+                    self.unstackable += rows
+
+    def arguments(self, row: int) -> Any:
+        return nests.arguments_of(self._examples[row])
 
     def leaves(self, row: int) -> list[Any]:
         leaves: list[Any] = []
         with contextlib.suppress(*_NOT_A_NEST):
-            nests.flatten(self._calls[row], leaves)
+            nests.flatten(self.arguments(row), leaves)
         return leaves
 
-    def _all_alike(self) -> list[_Alike] | None:
-        """The usual case, found a column at a time with no Python per example."""
+    def _by_columns(self) -> list[_Alike] | None:
+        """The usual case, of one outline. It takes little or no Python for each example."""
         with contextlib.suppress(*_NOT_A_NEST):
-            columns = nests.columns_of(self._calls)
-            if columns is not None and all(map(is_uniform, columns)):
-                return [(nests.flatten(self._calls[0], []), range(self.size), columns)]
+            if (columns := nests.columns_of(self._examples)) is None:
+                return None
+            outline = nests.flatten(self.arguments(0), [])
+            groups = groups_by_form(columns, self.size)
+            if len(groups) == 1:
+                return [(outline, groups[0], columns)]
+            return [(outline, rows, [[each[row] for row in rows] for each in columns]) for rows in groups]
         return None
 
-    def _sorted_by_form(self) -> list[_Alike]:
+    def _one_by_one(self) -> list[_Alike]:
         members: dict[tuple[nests.Outline, Hashable], dict[int, list[Any]]] = defaultdict(dict)
-        for row, arguments in enumerate(self._calls):
+        for row, arguments in enumerate(map(nests.arguments_of, self._examples)):
             leaves: list[Any] = []
             try:
                 members[nests.flatten(arguments, leaves), form_of(leaves)][row] = leaves
@@ -107,13 +131,20 @@ def emptied(result: Any) -> Any:
     return nests.rebuild(outline, (leaf[:0] for leaf in leaves))
 
 
+@_collector_paused()
 def listed(results: Sequence[Results], outcomes: dict[int, Any], count: int) -> list[Any]:
-    listed = [outcomes.get(row) for row in range(count)]
+    listed: list[Any] = [None] * count
+    for row, outcome in outcomes.items():
+        listed[row] = outcome
     for each in results:
         columns = map(_unstacked, each.block.tensors, nests.leaf_kinds(each.outline))
         built = nests.rebuild_each(each.outline, columns, len(each.block))
-        for row, result in zip(each.block.rows.tolist(), built, strict=True):
-            listed[row] = result
+        rows = each.block.rows
+        if len(rows) > 1 and (np.diff(rows) == 1).all():
+            listed[rows[0] : rows[-1] + 1] = built
+        else:
+            for row, result in zip(rows.tolist(), built, strict=True):
+                listed[row] = result
     return listed
 
 
@@ -121,12 +152,12 @@ def _unstacked(stacked: Tensor, kind: type) -> Sequence[Any]:
     if kind is Tensor:
         return unstacked(stacked)
     if kind is np.ndarray:
-        return [np.array(example) for example in stacked.numpy(force=True)]
+        return list(map(np.array, stacked.numpy(force=True)))
     return list(map(kind, stacked.tolist()))
 
 
-def stacked(results: list[Results], outcomes: dict[int, Any]) -> Any:
-    """Python numbers among the results are stacked into tensors."""
+def stacked(results: list[Results], outcomes: dict[int, Any], numbers: bool = True) -> Any:
+    """Python numbers among the results are stacked into tensors, or without `numbers` are refused."""
     try:
         for row, result in outcomes.items():
             leaves: list[Any] = []
@@ -141,5 +172,7 @@ def stacked(results: list[Results], outcomes: dict[int, Any]) -> Any:
     if len({(each.outline, *[(x.shape[1:], x.dtype) for x in each.block.tensors]) for each in results}) > 1:
         raise ValueError("the examples' results differ in structure, shape or dtype; use .map(examples)")
     outline = results[0].outline
+    if not numbers and not set(nests.leaf_kinds(outline)).issubset(ARRAYS):
+        raise TypeError("the function returns a Python number; use .map(examples)")
     pairs = zip(merged([each.block for each in results]), nests.leaf_kinds(outline), strict=True)
     return nests.rebuild(outline, (x.numpy(force=True) if kind is np.ndarray else x for x, kind in pairs))

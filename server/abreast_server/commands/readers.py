@@ -129,11 +129,10 @@ class _Folder(_OneByOne):
             raise RunError(f"{path} is a folder, which only a function of one bytes parameter can take")
         self._path = path = path.resolve()
         own = {file.resolve() for file in own_files}
-        names = (file.relative_to(path) for file in path.rglob("*") if file.is_file() and file not in own)
-        self._names = sorted(name for name in names if not any(part[0] == "." for part in name.parts))
+        stats = {file.relative_to(path): stat for file, stat in _files_below(path, {path}) if file not in own}
+        self._names = sorted(stats)
         self.total = len(self._names)
-        stats = ((name, (path / name).stat()) for name in self._names)
-        listing = [(str(name), stat.st_size, stat.st_mtime_ns) for name, stat in stats]
+        listing = [(str(name), stats[name].st_size, stats[name].st_mtime_ns) for name in self._names]
         self.fingerprint = hashlib.sha256(ascii(listing).encode()).hexdigest()
 
     def _entries(self) -> Iterator[Path]:
@@ -146,6 +145,19 @@ class _Folder(_OneByOne):
         except OSError as error:
             return place, Failure("bad_input", f"cannot read the file: {error.strerror}"), 0
         return place, data, len(data)
+
+
+def _files_below(folder: Path, above: set[Path]) -> Iterator[tuple[Path, os.stat_result]]:
+    """Follows links, but not round in a circle. A broken link counts, so that it gets an error record."""
+    for entry in folder.iterdir():
+        if entry.name.startswith("."):
+            continue
+        if entry.is_file():
+            yield entry, entry.stat()
+        elif not entry.exists():
+            yield entry, entry.lstat()
+        elif entry.is_dir() and (real := entry.resolve()) not in above:
+            yield from _files_below(entry, above | {real})
 
 
 class _Columns(Reader):

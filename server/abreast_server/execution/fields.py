@@ -1,5 +1,6 @@
 """The places in an example. Each takes a caller's value to what the function expects, or refuses it."""
 
+import cmath
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -51,7 +52,9 @@ class ArrayField(Field):
         self._dtype: torch.dtype = getattr(torch, self.dtype)
         self.rank: int = example.ndim
         self._exact = not (self._dtype.is_floating_point or self._dtype.is_complex)
-        self._parsed_as = np.dtype(self.dtype if self._exact else np.float64)
+        self._parsed_as = np.dtype(
+            self.dtype if self._exact else complex if self._dtype.is_complex else float
+        )
         self._wanted = f"{self.dtype} of rank {self.rank}"
         lists: Any = item_type(self.dtype)
         for _ in range(self.rank):
@@ -64,19 +67,24 @@ class ArrayField(Field):
             return self._cast(
                 column.tensor() if isinstance(column, Array) else self._parse(column, where), where
             )
-        rows = value[None] if isinstance(value, torch.Tensor) else self._parse([value], where)
-        tensor = self._cast(rows, where)[0]
+        if not isinstance(tensor := value, torch.Tensor):
+            tensor = self._cast(self._parse([value], where), where)[0]
+        elif value.dtype is not self._dtype or value.ndim != self.rank:
+            tensor = self._cast(value[None], where)[0]
         return tensor if self.stackable else tensor.numpy()[()] if self._scalar else tensor.numpy()
 
     def json_schema(self, definitions: Definitions) -> dict[str, Any]:
         schema: dict[str, Any] = {"type": _JSON_TYPES.get(item_type(self.dtype), "number")}
+        if self._dtype.is_complex:
+            schema = {"anyOf": [schema, {"type": "array", "items": schema, "minItems": 2, "maxItems": 2}]}
         for _ in range(self.rank):
             schema = {"type": "array", "items": schema}
         return {**schema, "description": self._wanted}
 
     def _parse(self, rows: list[Any], where: str) -> torch.Tensor:
         try:
-            array = np.array(_convert(rows, self._lists), self._parsed_as)
+            items = _convert(rows, self._lists)
+            array = np.array(_complex(items) if self._dtype.is_complex else items, self._parsed_as)
         except (msgspec.ValidationError, OverflowError) as error:
             raise BadInput(f"{where} must be {self._wanted}: {str(error).replace('$[0]', where)}") from None
         except ValueError:
@@ -92,7 +100,7 @@ class ArrayField(Field):
         if not torch.can_cast(rows.dtype, self._dtype):
             raise BadInput(f"{where} must be {self._wanted}, but it is {dtype_name(rows)}")
         cast = rows.to(self._dtype)
-        if self._exact and not np.array_equal(cast.numpy(), rows.numpy()):
+        if not np.array_equal(cast.numpy(), rows.numpy()) if self._exact else _overflowed(rows, cast):
             raise BadInput(f"{where} must be {self._wanted}, but a value is out of that range")
         return cast
 
@@ -104,8 +112,6 @@ class PlainField(Field):
     def conform(self, value: Any, where: str) -> Any:
         if type(value) is self.kind:
             return value
-        if isinstance(value, torch.Tensor) and value.ndim == 0:
-            value = value.item()
         try:
             return float(_convert(value, _Float)) if self.kind is float else _convert(value, self.kind)
         except msgspec.ValidationError as error:
@@ -123,12 +129,14 @@ class DictField(Field):
     def __init__(self, fields: dict[Any, Field]) -> None:
         self.fields = fields
         self.stackable = all(field.stackable for field in fields.values())
+        self._keys = {str(key): key for key in fields}  # as JSON spells them
 
     def conform(self, value: Any, where: str) -> Any:
-        given = {str(key): child for key, child in value.items()} if isinstance(value, dict) else None
-        if given is None or given.keys() != set(map(str, self.fields)):
-            raise BadInput(f"{where} must be an object with exactly the keys {list(self.fields)}")
-        return {key: field.conform(given[str(key)], f"{where}.{key}") for key, field in self.fields.items()}
+        if not isinstance(value, dict) or value.keys() != self.fields.keys():
+            if not isinstance(value, dict) or set(map(str, value)) != self._keys.keys():
+                raise BadInput(f"{where} must be an object with exactly the keys {list(self.fields)}")
+            value = {self._keys[str(key)]: child for key, child in value.items()}
+        return {key: field.conform(value[key], f"{where}.{key}") for key, field in self.fields.items()}
 
     def json_schema(self, definitions: Definitions) -> dict[str, Any]:
         properties = {str(key): field.json_schema(definitions) for key, field in self.fields.items()}
@@ -149,12 +157,15 @@ class SequenceField(Field):
         alike = all(field.json_schema({}) == fields[0].json_schema({}) for field in fields)
         self.any_length = kind is list and alike and bool(fields)
         self.stackable = all(field.stackable for field in fields)
+        self._plain = {fields[0].kind} if self.any_length and isinstance(fields[0], PlainField) else None
 
     def conform(self, value: Any, where: str) -> Any:
         if isinstance(value, torch.Tensor) and value.ndim and self.any_length:
-            value = list(value)
-        if not isinstance(value, list | tuple) or not (self.any_length or len(value) == len(self.fields)):
+            value = value.tolist() if self._plain else list(value)
+        if not isinstance(value, (list, tuple)) or not (self.any_length or len(value) == len(self.fields)):
             raise BadInput(f"{where} must be a list" + ("" if self.any_length else f" of {len(self.fields)}"))
+        if self._plain and self._plain.issuperset(map(type, value)):
+            return list(value)
         fields = self.fields[:1] * len(value) if self.any_length else self.fields
         items = [field.conform(value[n], f"{where}[{n}]") for n, field in enumerate(fields)]
         return self._kind._make(items) if hasattr(self._kind, "_make") else self._kind(items)
@@ -196,25 +207,41 @@ def is_model(kind: Any) -> bool:
 
 def item_type(dtype: str) -> Any:
     """What JSON may hold for one element."""
+    if dtype.startswith("complex"):
+        return _Float | tuple[_Float, _Float]
     return bool if dtype == "bool" else int if "int" in dtype else _Float
 
 
+def _complex(items: Any) -> Any:
+    if type(items) is list:
+        return list(map(_complex, items))
+    return complex(*map(float, items)) if type(items) is tuple else float(items)
+
+
+def _overflowed(rows: torch.Tensor, cast: torch.Tensor) -> bool:
+    """The sum is a quick first look. Torch has no arithmetic for 8-bit floats."""
+    if cast.itemsize == 1 or cmath.isfinite(cast.sum().item()):
+        return False
+    return bool((cast.isinf() & ~rows.isinf()).any())
+
+
 def _convert(value: Any, kind: Any) -> Any:
-    """As in JSON Schema, 2.0 is an integer."""
+    """As in JSON Schema, 2.0 is an integer. A tensor within a list stands for its elements."""
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        if "got `float`" not in str(error):
+        if "got `float`" not in str(error) and "got `Tensor`" not in str(error):
             raise
-    return msgspec.convert(_whole(value, MAX_RANK), kind)
+        return msgspec.convert(_plain(value, MAX_RANK, "Expected `int`" in str(error)), kind)
 
 
-def _whole(value: Any, depth: int) -> Any:
-    if type(value) is list and depth:
-        return [_whole(item, depth - 1) for item in value]
-    return (
-        int(value) if type(value) is float and value.is_integer() and abs(value) < _LARGEST_EXACT else value
-    )
+def _plain(value: Any, depth: int, integers: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        value = value.tolist()
+    if type(value) in (list, tuple) and depth:
+        return [_plain(item, depth - 1, integers) for item in value]
+    whole = type(value) is float and value.is_integer() and abs(value) < _LARGEST_EXACT
+    return int(value) if whole and integers else value
 
 
 def field_for(example: Any) -> Field:
@@ -222,6 +249,8 @@ def field_for(example: Any) -> Field:
         return ArrayField(example)
     if type(example) in (*_JSON_TYPES, bytes):
         return PlainField(type(example))
+    if isinstance(example, np.ndarray | np.generic) and example.dtype.kind in "USO":
+        return field_for(example.tolist())
     if is_model(type(example)):
         return ModelField(type(example))
     if isinstance(example, Mapping):

@@ -29,12 +29,16 @@ class Schema:
         self.parameters = DictField(dict(zip(self.names, fields, strict=True)))
         self.takes_bytes = list(map(type, self.example)) == [bytes]
         self.takes_a_model = list(map(type, fields)) == [ModelField]
+        self._takes_a_named_tuple = len(arguments) == 1 and hasattr(arguments[0], "_make")
 
     def conform(self, example: Any) -> tuple[Any, ...]:
         arguments = arguments_of(example)
+        if self._takes_a_named_tuple and len(arguments) > 1:
+            arguments = (arguments,)  # it has travelled as a plain tuple
         if len(arguments) != len(self.names):
             raise BadInput(
-                f"an example must be a tuple of ({', '.join(self.names)}), not {len(arguments)} values"
+                f"the function takes ({', '.join(self.names)}), but the example gives {len(arguments)} "
+                "arguments: a tuple is the argument list, and anything else is a single argument"
             )
         fields = self.parameters.fields.items()
         return tuple(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from abreast.wire import parts as wire
-from abreast.wire.arrays import as_tensors
+from abreast.wire.arrays import as_tensors, collector_paused
 from abreast.wire.parts import Failure, Part, Rows
 from abreast_server.execution.failures import failure_of
 
@@ -56,6 +56,7 @@ def _contained(run_each: Callable[[list[Any]], list[Any]], examples: list[Any]) 
 
 def _examples(rows: Rows) -> list[Any]:
     try:
-        return list(rows.values(as_tensors))
+        with collector_paused():
+            return list(rows.values(as_tensors))
     except Exception as error:  # a shape that torch cannot hold
         return [error] * rows.count

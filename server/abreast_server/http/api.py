@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -21,6 +22,19 @@ PUBLIC_PATHS = (
     frozenset({"/", "/docs", "/openapi.json", "/health/live", "/health/ready"}) | v2_routes.PUBLIC_PATHS
 )
 _CODES = {404: "not_found", 405: "method_not_allowed"}
+# Swagger UI fetches its document once, before the visitor has typed a key under "Authorize".
+_RELOAD_WITH_THE_KEY = b"""<script>
+let shownFor;
+ui.getStore().subscribe(async () => {
+  const key = ui.authSelectors.authorized().getIn(["key", "value"]);
+  if (key === shownFor) return;
+  shownFor = key;
+  const reply = await fetch("openapi.json", {headers: key ? {Authorization: `Bearer ${key}`} : {}});
+  const text = await reply.text();
+  if (key === shownFor) ui.specActions.updateSpec(text);
+});
+</script>"""
+_WITHOUT_THE_KEY = "To see this server's functions, press **Authorize** and enter its API key."
 
 
 def build_api(front: Front, access: Access) -> FastAPI:
@@ -73,14 +87,18 @@ def build_api(front: Front, access: Access) -> FastAPI:
 
     @api.get("/openapi.json", include_in_schema=False)
     async def openapi(request: Request) -> Response:
-        # The docs page fetches this without a key, and the functions' names and examples are not public.
-        functions = front.functions if access.has_key(dict(request.headers.raw)) else {}
+        # The docs page first asks without a key, and the functions' names and examples are not public.
+        admitted = access.has_key(dict(request.headers.raw))
+        functions = front.functions if admitted else {}
         document = with_example_routes(api.openapi(), functions, bool(front.settings.api_key))
+        if not admitted:
+            document["info"] = {**document["info"], "description": _WITHOUT_THE_KEY}
         return _json({**document, "servers": [{"url": request.scope.get("root_path") or "/"}]})
 
     @api.get("/docs", include_in_schema=False)
     async def docs() -> Response:
-        return get_swagger_ui_html(openapi_url="openapi.json", title="Abreast")
+        page = bytes(get_swagger_ui_html(openapi_url="openapi.json", title="Abreast").body)
+        return HTMLResponse(page.replace(b"</body>", _RELOAD_WITH_THE_KEY + b"</body>"))
 
     @api.exception_handler(Refusal)
     async def refuse(request: Request, refusal: Refusal) -> Response:
