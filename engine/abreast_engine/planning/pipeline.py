@@ -1,7 +1,6 @@
 """Runs a program's stages on groups of examples, packing and unpacking values between them."""
 
 import functools
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from abreast_engine.planning.attention import Segments
 from abreast_engine.planning.choosing import Contest
+from abreast_engine.planning.costs import Costs
 from abreast_engine.planning.cpu.lanes import lane_count, side_by_side
 from abreast_engine.planning.gpu.graphs import cuda_graph_recorder
 from abreast_engine.planning.simplifying import simplified
@@ -22,8 +22,6 @@ from abreast_engine.programs.agreement import precision_of
 from abreast_engine.programs.graph import Graph, Shapes, Sizes, Value
 from abreast_engine.programs.sizes import Size, Symbol, evaluate
 
-_CPU_BUFFER_BYTES = 4 * 2**20  # stays in cache, and the allocator reuses it without asking the system
-_GPU_BUFFER_BYTES = 256 * 2**20
 _LEAST_FOR_LANES = 0.05  # of a full batch
 
 
@@ -34,6 +32,7 @@ class Fit:
     sizes: Sizes
     lengths: dict[Size, int]  # of each ragged dim
     cost: float  # the share of a batch that one such example takes
+    effort: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,12 +57,7 @@ class Pipeline:
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))
         self._contest, self._is_settled = Contest(holds_others=True), True
-        self._buffers = {(value.shape, value.dtype.itemsize) for value in values}
-        # Each batch reads all the weights, so a model with more of them needs larger batches to pay for that.
-        weight_bytes = sum(value.constant.nbytes for value in graph.constants if value.constant is not None)
-        self._budget = max(
-            _CPU_BUFFER_BYTES if device.type == "cpu" else _GPU_BUFFER_BYTES, weight_bytes // 8
-        )
+        self._costs = Costs(graph, device)
         last_use = {
             value: stage for stage in self.stages for value in stage.inputs if value not in graph.outputs
         }
@@ -73,25 +67,28 @@ class Pipeline:
         sizes = self._signature.bind(shapes)
         if sizes is None:
             return None
-        largest = max(
-            math.prod(evaluate(size, sizes) for size in shape) * item for shape, item in self._buffers
-        )
-        return Fit(
-            sizes, {size: evaluate(size, sizes) for size in self._totals}, max(largest, 1) / self._budget
-        )
+        lengths = {size: evaluate(size, sizes) for size in self._totals}
+        return Fit(sizes, lengths, self._costs.share(sizes), self._costs.effort(sizes))
+
+    @property
+    def lanes(self) -> int:
+        """How many full batches of mixed lengths it can run side by side."""
+        return lane_count() if self._device.type == "cpu" else 1
 
     def run(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
         """Each group's outputs. They may be views of inputs, of constants or of other groups' outputs."""
-        costs = [group.count * group.fit.cost for group in groups]
-        total, lanes = sum(costs), lane_count() if self._device.type == "cpu" else 1
-        if lanes == 1 or total < _LEAST_FOR_LANES or max(costs) * lanes > total:
+        if len(groups) == 1 or sum(group.count * group.fit.cost for group in groups) < _LEAST_FOR_LANES:
+            return self._run_stages(groups)
+        efforts = [group.count * group.fit.effort for group in groups]
+        total = sum(efforts)
+        if not 1 < self.lanes <= total / max(efforts):
             return self._run_stages(groups)
         ways: list[Callable[..., Any]] = [
+            functools.partial(side_by_side, self._run_stages, costs=efforts),
             self._run_stages,
-            functools.partial(side_by_side, self._run_stages, costs=costs),
         ]
-        self._is_settled &= self._contest.is_decided(size := int(total * self._budget))
-        results: list[Sequence[Tensor]] = self._contest.run(ways, size, groups)
+        self._is_settled &= self._contest.is_decided(total)
+        results: list[Sequence[Tensor]] = self._contest.run(ways, total, groups)
         return results
 
     def _run_stages(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:

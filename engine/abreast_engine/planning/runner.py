@@ -1,6 +1,7 @@
 """Runs one program on many examples. An example that fails, or leaves the program's path, does so alone."""
 
 import functools
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ _FEW = 3  # so few examples of a failed batch are run one by one, not halved aga
 _BATCHES_TO_TUNE_ON = 3
 _MOST_TUNING_RUNS = 200
 _FULL_BATCH = 4096
+_SLACK = 1.01  # so that rounding leaves nothing over
 
 
 class Runner:
@@ -83,18 +85,25 @@ class Runner:
 def _batches(work: Work) -> Iterator[Work]:
     """Cuts the work into batches whose buffers stay small. Blocks that the pipeline cannot take go alone."""
     batch: Work = []
-    room = 1.0
+    room = whole = _even_share(work)
     for block, form in work:
         if form.fit is None:
             yield [(block, form)]
             continue
         start = 0
-        while start < len(block):
-            count = min(len(block) - start, max(int(room / form.fit.cost), 1))
+        while start < len(block):  # a lane takes whole blocks, so none is more than one lane's worth
+            count = min(len(block) - start, max(int(min(room, 1) / form.fit.cost), 1))
             batch.append((block if count == len(block) else block[start : start + count], form))
             start, room = start + count, room - count * form.fit.cost
-            if room < form.fit.cost:
+            if room <= 0 or (len(work) == 1 and room < form.fit.cost):
                 yield batch
-                batch, room = [], 1.0
+                batch, room = [], whole
     if batch:
         yield batch
+
+
+def _even_share(work: Work) -> float:
+    """The size of each batch of mixed lengths: a small last one would be slow for what it holds."""
+    pipeline = work[0][1].pipeline if len(work) > 1 else None
+    total = sum(len(block) * form.fit.cost for block, form in work if form.fit) if pipeline else 0
+    return _SLACK * total / math.ceil(total / pipeline.lanes) if pipeline and total else 1

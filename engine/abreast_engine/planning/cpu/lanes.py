@@ -18,6 +18,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_LANES = 4  # more would queue for the interpreter's lock
+_LARGEST_REUSED = 31 << 20
 
 
 def lane_count() -> int:
@@ -50,6 +51,7 @@ def side_by_side(
 
 @functools.lru_cache(maxsize=2)
 def _pool(count: int, threads: int) -> ThreadPoolExecutor:
+    bytes(_LARGEST_REUSED)  # once it has freed this, glibc keeps a lane's buffers from one layer to the next
     pool, together = ThreadPoolExecutor(count, "abreast-lane"), threading.Barrier(count)
 
     def take_share(_: int) -> None:
