@@ -5,9 +5,11 @@ PEERS := .venv-peers/.ready
 COMPOSE ?= build/compose/bin/docker-compose
 TORCH ?= 2.11.0
 TORCH_VENV ?= .venv-torch-$(TORCH)
+# Ray asks cloud metadata services as it starts, and binds a port to every interface.
+LOOPBACK_ONLY := unshare -n sh -c 'ip link set lo up && exec "$$@"' sh
 
 .PHONY: test lint opinfo demo bench bench-serve bench-jobs soak browser-test bench-plans bench-vmap gpu-check
-.PHONY: test-torch install-check image-check
+.PHONY: test-torch install-check image-check ray-check nginx-check bench-ray
 
 test: lint
 	$(BIN)/pytest -q -n 2 --dist loadfile
@@ -25,6 +27,15 @@ install-check: $(READY)
 image-check: $(READY) build/base $(filter build/%,$(COMPOSE))
 	command -v buildah || { apt-get update && apt-get install -y buildah; }
 	COMPOSE='$(COMPOSE)' BASE_FOLDER=build/base $(BIN)/pytest -q tests/deployment/image.py
+
+# Needs root, on Linux.
+ray-check: $(READY)
+	command -v ip || { apt-get update && apt-get install -y iproute2; }
+	$(LOOPBACK_ONLY) $(BIN)/pytest -q tests/deployment/ray_cluster.py
+
+nginx-check: $(READY)
+	command -v nginx || { apt-get update && apt-get install -y nginx; }
+	$(BIN)/pytest -q tests/deployment/replicas.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -47,6 +58,10 @@ bench-serve: $(PEERS)
 
 bench-jobs: $(PEERS)
 	$(BIN)/python -m benchmarks.jobs
+
+# Needs root, on Linux.
+bench-ray: $(READY)
+	$(LOOPBACK_ONLY) $(BIN)/python -m benchmarks.cluster
 
 soak: $(READY)
 	$(BIN)/python -m tests.server.soak

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,10 @@ SERVE = [sys.executable, "-m", "abreast_server", "serve"]
 
 def environment(**extra):
     """This process's environment, without any Abreast settings of the person who runs the tests."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("ABREAST_")} | extra
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("ABREAST_")}
+    if "PYTEST_CURRENT_TEST" in inherited:  # tests that want several ask, whatever the machine
+        inherited["ABREAST_FRONTS"] = "1"
+    return inherited | extra
 
 
 def wait_until(condition, seconds=90):
@@ -36,9 +40,27 @@ def is_running(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
-def children(pid):
-    listing = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True)
+def children(pid, matching="."):
+    listing = subprocess.run(["pgrep", "-P", str(pid), "-f", matching], capture_output=True, text=True)
     return [int(child) for child in listing.stdout.split()]
+
+
+def family(pid):
+    """It, and all its descendants."""
+    for each in (pids := [pid]):
+        pids += children(each)
+    return pids
+
+
+def kill_family(pid):
+    for each in family(pid):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(each, signal.SIGKILL)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def post(path, body, *headers):
@@ -91,7 +113,20 @@ class Server:
         return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
     def workers(self):
+        """And its fronts, if it has several."""
         return children(self.process.pid)
+
+    @contextlib.contextmanager
+    def through_each_front(self, count, name, **arguments):
+        """The server as seen over one connection to each front. A request's id begins with its front's."""
+        found = {}
+        with contextlib.ExitStack() as stack:
+            while len(found) < count:
+                limits = httpx.Limits(max_connections=1, keepalive_expiry=None)
+                http = httpx.Client(base_url=self.url, headers=self.http.headers, timeout=90, limits=limits)
+                view = Server(self.process, self._log_path, stack.enter_context(http))
+                found.setdefault(view.call(name, **arguments).headers["x-request-id"][:7], view)
+            yield list(found.values())
 
     def memory(self):
         """The proportional set size of each of its processes, in MiB, by id."""
@@ -124,10 +159,7 @@ def running(command, ready, **env):
             try:
                 process.wait(5)
             except subprocess.TimeoutExpired:
-                for pid in (pids := [process.pid]):
-                    pids += children(pid)
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, signal.SIGKILL)
+                kill_family(process.pid)
             process.wait()
 
 

@@ -1,10 +1,15 @@
 """What start-up prints: how each function runs, and a curl line that works as it stands."""
 
+import logging
 import shlex
 
 from abreast_server.workers.messages import FunctionInfo
 
 _LONGEST_BODY = 1000
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
 
 
 def announce(functions: dict[str, FunctionInfo], url: str, keyed: bool) -> None:

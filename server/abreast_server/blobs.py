@@ -10,7 +10,7 @@ import tempfile
 from collections import OrderedDict
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Protocol
 
 from abreast_server.replies import Refusal
 
@@ -19,29 +19,39 @@ _ENTRY_BYTES = 64 << 10  # charged for each file, so that tiny ones are bounded 
 _WRITE_BYTES = 4 << 20
 
 
-class BlobStore:
-    """Forgets the least recently used when full: a client sends again whatever is missing."""
+class Keeper(Protocol):
+    """Whoever owns the folder, and decides what stays in it."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._sizes: OrderedDict[str, int] = OrderedDict()
-        self._kept = self._arriving = 0
-        self._folder: Path | None = None
-        self._cleanup = contextlib.ExitStack()
+    folder: Path | None
+
+    async def open(self) -> Path: ...
+
+    def added(self, digest: str, size: int) -> None: ...
+
+    def used(self, digest: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class BlobStore:
+    """Writes and finds files. Several fronts' stores may have one keeper."""
+
+    def __init__(self, most_bytes: int, keeper: Keeper) -> None:
+        self._most_bytes, self._keeper = most_bytes, keeper
+        self._arriving = 0
 
     def __contains__(self, digest: str) -> bool:
-        if held := digest in self._sizes:
-            self._sizes.move_to_end(digest)
-        return held
+        return self.path(digest) is not None
 
     def path(self, digest: str) -> str | None:
-        if self._folder and digest in self and (self._folder / digest).exists():
-            return str(self._folder / digest)
+        if (folder := self._keeper.folder) and os.access(path := f"{folder}/{digest}", os.F_OK):
+            self._keeper.used(digest)
+            return path
         return None
 
     async def put(self, digest: str, pieces: AsyncIterator[bytes]) -> None:
         try:
-            folder = self._opened()
+            folder = await self._keeper.open()
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 with open(Path(scratch, digest), "wb") as file:
                     found, size = await self._receive(pieces, file)
@@ -50,17 +60,10 @@ class BlobStore:
                 Path(scratch, digest).rename(folder / digest)
         except OSError as error:
             raise Refusal("too_large", f"the server cannot store the upload: {error.strerror}") from None
-        self._kept += size + _ENTRY_BYTES - self._sizes.pop(digest, 0)
-        self._sizes[digest] = size + _ENTRY_BYTES
-        while self._kept > self._most_bytes and len(self._sizes) > 1:
-            oldest, size = self._sizes.popitem(last=False)
-            self._kept -= size
-            (folder / oldest).unlink(missing_ok=True)
+        self._keeper.added(digest, size)
 
     def close(self) -> None:
-        self._cleanup.close()
-        self._sizes.clear()
-        self._folder, self._kept = None, 0
+        self._keeper.close()
 
     async def _receive(self, pieces: AsyncIterator[bytes], file: IO[bytes]) -> tuple[str, int]:
         hashed, pending, size = hashlib.sha256(), bytearray(), 0
@@ -84,19 +87,51 @@ class BlobStore:
             self._arriving -= size
         return hashed.hexdigest(), size
 
-    def _opened(self) -> Path:
-        """A server holds a lock on its folder, so that one left by a killed server can be told apart."""
-        if self._folder is None or not self._folder.exists():
+
+class BlobFolder:
+    """Forgets the least recently used when full: a client sends again whatever is missing."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.folder: Path | None = None
+        self._most_bytes = most_bytes
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._kept = 0
+        self._cleanup = contextlib.ExitStack()
+
+    async def open(self) -> Path:
+        if self.folder is None or not self.folder.exists():
             self.close()
-            for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-                with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-                    if folder.lstat().st_uid == os.getuid() and any(folder.iterdir()):
-                        _lock(folder, held)
-                        shutil.rmtree(folder)
-            folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))
-            _lock(folder, self._cleanup)
-            self._folder = folder
-        return self._folder
+            self.folder = private_folder(self._cleanup)
+        return self.folder
+
+    def added(self, digest: str, size: int) -> None:
+        self._kept += size + _ENTRY_BYTES - self._sizes.pop(digest, 0)
+        self._sizes[digest] = size + _ENTRY_BYTES
+        while self.folder and self._kept > self._most_bytes and len(self._sizes) > 1:
+            oldest, size = self._sizes.popitem(last=False)
+            self._kept -= size
+            (self.folder / oldest).unlink(missing_ok=True)
+
+    def used(self, digest: str) -> None:
+        if digest in self._sizes:
+            self._sizes.move_to_end(digest)
+
+    def close(self) -> None:
+        self._cleanup.close()
+        self._sizes.clear()
+        self.folder, self._kept = None, 0
+
+
+def private_folder(cleanup: contextlib.ExitStack) -> Path:
+    """Its maker holds a lock on it, so that one left by a killed process can be told apart, and removed."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            if folder.lstat().st_uid == os.getuid() and any(folder.iterdir()):
+                _lock(folder, held)
+                shutil.rmtree(folder)
+    folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))
+    _lock(folder, cleanup)
+    return folder
 
 
 def _lock(folder: Path, held: contextlib.ExitStack) -> None:

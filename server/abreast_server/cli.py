@@ -1,7 +1,6 @@
 """The `abreast` command."""
 
 import inspect
-import logging
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -74,13 +73,17 @@ def serve(
 
 def _serve(file: Path | None, settings: Settings) -> None:
     from abreast_server import serving
+    from abreast_server.announcing import log_to_stderr
+    from abreast_server.fronts.supervisor import FrontDied
     from abreast_server.workers.pool import StartError
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    log_to_stderr()
     try:
         serving.serve(file, settings)
     except StartError as error:
         sys.exit(f"abreast: cannot start: {error}")
+    except FrontDied as error:
+        sys.exit(f"abreast: stopped: {error}")
 
 
 @cli.command()

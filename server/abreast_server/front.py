@@ -3,56 +3,45 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
+from typing import Protocol
 
-from abreast_server import machine
-from abreast_server.blobs import BlobStore
+from abreast_server.blobs import BlobFolder, BlobStore, Keeper
 from abreast_server.metrics import SUBMITTED, Metrics
 from abreast_server.replies import Refusal, error_reply, missing_reply
 from abreast_server.scheduler import Ticket
-from abreast_server.settings import LEAST_PROGRAM_BYTES, Settings
-from abreast_server.workers.messages import AppSource, Assignment, FunctionInfo
-from abreast_server.workers.pool import Pool
-from abreast_server.workers.process import ProcessWorker, Worker
+from abreast_server.settings import Settings
+from abreast_server.workers.messages import AppSource
+from abreast_server.workers.placing import placing
+from abreast_server.workers.pool import OwnPool
+from abreast_server.workers.pools import AnyPool, Pools
 
 _LONGEST_DEADLINE = 7 * 86400.0  # the loop's timers overflow
 
 
-class Front:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+class Queue(AnyPool, Protocol):
+    def add(self, target: str, ticket: Ticket) -> None: ...
+
+
+class Front(Pools[Queue]):
+    def __init__(self, settings: Settings, keeper: Keeper | None = None) -> None:
+        super().__init__(settings)
         self.metrics = Metrics()
-        self.blobs = BlobStore(settings.cache_bytes)
-        self._served: Pool | None = None
-        self._submitted: Pool | None = None
+        self.blobs = BlobStore(settings.cache_bytes, keeper or BlobFolder(settings.cache_bytes))
 
     @contextlib.asynccontextmanager
     async def running(self, app: AppSource | None) -> AsyncIterator[None]:
         """Starts the app's workers without waiting for them, and stops every worker at the end."""
-        self._submitted = self._pool(None)
-        if app is not None:
-            self._served = self._pool(app)
-        if first := self._first_pool():
-            first.start()
-        try:
-            yield
-        finally:
-            pools = [pool for pool in (self._served, self._submitted) if pool]
-            self._served = self._submitted = None
-            await asyncio.gather(*(pool.stop() for pool in pools))
-            self.blobs.close()
+        with contextlib.closing(self.blobs):
+            async with (
+                placing(self.settings, app) as placement,
+                self._pools(
+                    app, lambda own: OwnPool(placement, own, self.settings, self.metrics, self.blobs)
+                ),
+            ):
+                yield
 
-    async def started(self) -> None:
-        """Waits until every function has answered its example. Raises StartError if the app cannot load."""
-        if first := self._first_pool():
-            await first.started()
-
-    @property
-    def functions(self) -> dict[str, FunctionInfo]:
-        return self._served.functions if self._served else {}
-
-    @property
-    def ready(self) -> bool:
-        return first.alive > 0 if (first := self._first_pool()) else self._submitted is not None
+    async def gather_metrics(self) -> None:
+        """Makes `metrics.registry` show the whole server, as a lone front's always does."""
 
     def admit(self, target: str, ticket: Ticket, program: bool = False) -> None:
         """Queues a request for a function's name or a program's digest, or raises Refusal.
@@ -88,21 +77,5 @@ class Front:
         if not self.settings.programs:
             raise Refusal("forbidden", "this server runs no submitted functions: call a served one by name")
 
-    def _first_pool(self) -> Pool | None:
-        """The one that starts with the server. Only a worker can tell whether there is a GPU."""
-        return self._served or (self._submitted if self.settings.device == "cuda" else None)
-
     def _count(self, target: str, code: str) -> None:
         self.metrics.errors.labels(target if target in self.functions else SUBMITTED, code).inc()
-
-    def _pool(self, app: AppSource | None) -> Pool:
-        settings = self.settings
-        workers = settings.workers or machine.cpu_workers()
-        threads = settings.threads or max(machine.cores() // workers, 1)
-        program_bytes = settings.program_bytes or max(machine.memory() // (2 * workers), LEAST_PROGRAM_BYTES)
-
-        def new_worker(index: int) -> Worker:
-            limits = settings.request_examples, settings.reply_bytes, program_bytes
-            return ProcessWorker(Assignment(app, index, settings.device, threads, *limits))
-
-        return Pool(new_worker, settings, self.metrics, self.blobs if app is None else None)

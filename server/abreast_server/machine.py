@@ -3,11 +3,15 @@
 import ctypes
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_CORES_PER_WORKER = 8  # past this, a second process does more than more threads
-_LARGEST_REUSED = 31 << 20
+CORES_PER_WORKER = 8  # past this, a second process does more than more threads
+_CORES_PER_FRONT = 8
+_MOST_FRONTS = 8  # each one more makes batches smaller
+_LARGEST_REUSED = 32 << 20  # the most that glibc takes
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def cores(root: Path = Path("/")) -> int:
@@ -21,13 +25,20 @@ def memory(root: Path = Path("/")) -> int:
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(limit for (limit,) in limits)])
 
 
-def cpu_workers() -> int:
-    return max(cores() // _CORES_PER_WORKER, 1)
+def cpu_workers(among: int | None = None) -> int:
+    """For so many cores, or else for this machine's."""
+    return max((among or cores()) // CORES_PER_WORKER, 1)
 
 
-def reuse_large_buffers() -> None:
-    """glibc gets fresh pages for each large buffer, such as an image, until a larger one has been freed."""
-    bytes(_LARGEST_REUSED)
+def fronts() -> int:
+    return min(max(cores() // _CORES_PER_FRONT, 1), _MOST_FRONTS) if sys.platform == "linux" else 1
+
+
+def reuse_large_buffers(spare_bytes: int) -> None:
+    """glibc gets fresh pages for each large buffer, such as an image, which costs more than filling it."""
+    if sys.platform == "linux" and (option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        option(_M_MMAP_THRESHOLD, _LARGEST_REUSED)
+        option(_M_TRIM_THRESHOLD, spare_bytes)
 
 
 def release_free_memory() -> None:

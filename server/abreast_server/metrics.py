@@ -1,8 +1,11 @@
 """Prometheus metrics. They are recorded per batch, which keeps them off each request's path."""
 
 import functools
+from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram
+import msgspec
+from prometheus_client import CollectorRegistry, Counter, Enum, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from abreast_server.workers.messages import Outcome
 
@@ -13,9 +16,19 @@ _SECONDS = [0.0005 * 4**power for power in range(10)]
 _TIERS = ["plan", "vmap", "loop"]
 
 
+class Family(msgspec.Struct, array_like=True):
+    """One metric's values in one process, to be sent to another."""
+
+    name: str
+    documentation: str
+    type: str
+    samples: list[tuple[str, dict[str, str], float]]
+
+
 class Metrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
+        self._own = registry = CollectorRegistry()
+        self.registry: Collector = registry  # what /metrics shows
         by = ["function"]
         histogram = functools.partial(Histogram, labelnames=by, registry=registry)
         histograms = (
@@ -45,3 +58,28 @@ class Metrics:
                 wait.observe(waited)
         for code, count in outcome.errors.items():
             self.errors.labels(function, code).inc(count)
+
+    def snapshot(self) -> list[Family]:
+        return [
+            Family(each.name, each.documentation, each.type, [sample[:3] for sample in each.samples])
+            for each in self._own.collect()
+        ]
+
+
+class Totals(Collector):
+    """The sum of several processes' snapshots."""
+
+    def __init__(self, families: list[Family]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        metrics = {each.name: Metric(each.name, each.documentation, each.type) for each in self._families}
+        values: dict[tuple[str, str, tuple[tuple[str, str], ...]], list[float]] = {}
+        for family in self._families:
+            for name, labels, value in family.samples:
+                values.setdefault((family.name, name, tuple(labels.items())), []).append(value)
+        for (metric, name, pairs), each in values.items():
+            metrics[metric].add_sample(
+                name, dict(pairs), min(each) if name.endswith("_created") else sum(each)
+            )
+        return metrics.values()

@@ -46,6 +46,7 @@ class Ticket:
     arrived: float = 0.0
     suspect: bool = False  # it was in a batch that lost its worker, so it runs alone
     culprits: dict[int, str] | None = None  # once it has lost one alone: error codes, by place of example
+    stranded: int = 0  # times that it was on a machine that stopped answering
 
     def answer(self, reply: Reply) -> None:
         if not self.caller.done():
@@ -89,6 +90,11 @@ class Scheduler:
         self._next_purge = 0.0
         self.requests = 0  # queued or paused
         self.bytes = 0
+
+    @property
+    def has_queue(self) -> bool:
+        """Whether there is work that any worker could take."""
+        return bool(self._waiting)
 
     def add(self, target: str, ticket: Ticket) -> None:
         size = len(ticket.body)

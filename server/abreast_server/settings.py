@@ -1,5 +1,6 @@
 """Every setting and limit. Flags, ABREAST_* variables and the table in the docs all come from here."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -35,6 +36,13 @@ class Settings(BaseSettings):
     device: Literal["auto", "cpu", "cuda"] = Field(
         default="auto", description="auto takes CUDA where there is a GPU."
     )
+    ray: str | None = Field(
+        default=None,
+        description="Run the workers on the Ray cluster at HOST:PORT; auto finds this machine's.",
+    )
+    fronts: int | None = Field(
+        default=None, ge=1, description="Processes that speak HTTP; else one per 8 cores, up to 8."
+    )
     workers: int | None = Field(
         default=None,
         ge=1,
@@ -48,10 +56,10 @@ class Settings(BaseSettings):
     body_bytes: int = Field(default=64 * MIB, ge=1, description="Largest request body.")
     request_examples: int = Field(default=65536, ge=1, description="Most examples in one request.")
     queue_requests: int = Field(
-        default=16384, ge=1, description="Most requests waiting for a kind of worker."
+        default=16384, ge=1, description="Most requests waiting at a front for a kind of worker."
     )
     queue_bytes: int = Field(
-        default=GIB, ge=1, description="Most bytes waiting, and most bytes being received."
+        default=GIB, ge=1, description="Most bytes waiting at a front, and most bytes that it is receiving."
     )
     reply_bytes: int = Field(default=GIB, ge=1, description="Largest reply body.")
     blob_bytes: int = Field(default=16 * GIB, ge=1, description="Largest uploaded program or weight.")
@@ -72,6 +80,13 @@ class Settings(BaseSettings):
     @classmethod
     def _split_commas(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("ray")
+    @classmethod
+    def _require_running_cluster(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(r"auto|[^/\s]+:\d{1,5}", value):
+            raise ValueError("give the HOST:PORT that `ray start --head` printed, or auto")
+        return value
 
     @model_validator(mode="after")
     def _require_certificate(self) -> Self:

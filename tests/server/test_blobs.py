@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from abreast_server.blobs import BlobStore
+from abreast_server.blobs import BlobFolder, BlobStore
 from abreast_server.replies import Refusal
 
 MIB = 1 << 20
@@ -14,7 +14,7 @@ MIB = 1 << 20
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    yield (store := BlobStore(12 * MIB))
+    yield (store := BlobStore(12 * MIB, BlobFolder(12 * MIB)))
     store.close()
     assert not list(tmp_path.iterdir())
 
@@ -52,7 +52,7 @@ def test_a_killed_servers_folder_is_removed_but_not_a_live_ones(store, tmp_path)
     live = put(store, b"live")
     (stale := tmp_path / "abreast-blobs-stale").mkdir()
     (stale / "blob").touch()
-    other = BlobStore(MIB)
+    other = BlobStore(MIB, BlobFolder(MIB))
     put(other, b"other")
     other.close()
     assert store.path(live)

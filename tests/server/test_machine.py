@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -35,3 +36,9 @@ def test_cores_follow_a_containers_quota(tmp_path, monkeypatch, membership, file
 )
 def test_memory_follows_a_containers_limit(tmp_path, membership, file):
     assert machine.memory(root_with(tmp_path, membership, {file: "1000000\n"})) == 1_000_000
+
+
+@pytest.mark.parametrize(("cores", "fronts"), [(2, 1), (15, 1), (16, 2), (192, 8)])
+def test_fronts_suit_the_cores(monkeypatch, cores, fronts):
+    monkeypatch.setattr(machine, "cores", lambda: cores)
+    assert machine.fronts() == (fronts if sys.platform == "linux" else 1)

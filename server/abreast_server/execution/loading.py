@@ -46,12 +46,15 @@ def load_service(app: AppSource) -> Service:
 
 
 def _import(module: AppModule) -> ModuleType:
-    """By name where that leads to the file, so that the app's other modules get the same one."""
+    """By name where that leads to the file, so that the app's other modules get the same one.
+
+    On another machine, an installed module may lie at another path.
+    """
     try:
         spec = importlib.util.find_spec(module.name)
     except (ImportError, ValueError):
         spec = None
-    if spec and spec.origin == module.file:
+    if spec and (spec.origin == module.file or not os.path.exists(module.file)):
         return importlib.import_module(module.name)
     spec = importlib.util.spec_from_file_location("__abreast_app__", module.file)
     if spec is None or spec.loader is None:

@@ -64,6 +64,8 @@ class HttpApp:
         if path.startswith("/v1/blobs/"):
             _require(method, "PUT")
             return await self._upload(path.removeprefix("/v1/blobs/"), headers, receive)
+        if path == "/metrics":
+            await self.front.gather_metrics()
         if path == "/":
             _require(method, "GET", "HEAD")
             return status_page()

@@ -9,11 +9,12 @@ from abreast_server.metrics import SUBMITTED, Metrics
 from abreast_server.replies import Reply, error_reply, missing_reply
 from abreast_server.scheduler import LINGER_SECONDS, SINGLE_CODECS, Batch, Lane, Scheduler, Ticket
 from abreast_server.settings import Settings
+from abreast_server.workers.interface import Line
 from abreast_server.workers.messages import FunctionInfo, Outcome, Work
-from abreast_server.workers.process import Worker
 from abreast_server.workers.reporting import Reporter
 
 MOST_CULPRITS = 8  # in one request; each costs a worker
+MOST_STRANDINGS = 16  # after which a request is taken for the cause
 
 
 class _Alarm:
@@ -45,6 +46,7 @@ class Feeder:
         self._pool, self._run_seconds, self._metrics, self._blobs = pool, settings.run_seconds, metrics, blobs
         self._idle: list[asyncio.Future[None]] = []
         self._reporter = Reporter()
+        metrics.queued.labels(pool).set_function(lambda: self.scheduler.requests)
 
     def add(self, target: str, ticket: Ticket) -> None:
         self.scheduler.add(target, ticket)
@@ -54,23 +56,21 @@ class Feeder:
     def label(self, target: str) -> str:
         return target if self._blobs is None else SUBMITTED
 
-    async def feed(self, worker: Worker) -> str:
+    async def feed(self, line: Line) -> str:
         """Runs batches until the worker is lost in one, and returns the reason."""
         loop = asyncio.get_running_loop()
         paused: list[Batch] = []
         alarm = _Alarm(self._run_seconds)
         try:
             while True:
-                while (batch := self.scheduler.take(paused)) is None:
-                    self._idle.append(turn := loop.create_future())
-                    await turn
-                if self._idle and self.scheduler.requests:
-                    self._wake()
+                batch = await self._next_batch(line, paused)
                 try:
                     alarm.due = batch.began + self._run_seconds
-                    outcome = await self._run(worker, batch)
+                    outcome = await self._run(line, batch, alarm)
                     alarm.due = math.inf
                 except BaseException:  # cancelled too: by the alarm, or as the worker's end is noticed
+                    if line.cut_off and batch.tickets[0].stranded < MOST_STRANDINGS:
+                        return self._excuse(batch)
                     return self._blame(batch, "run_time_limit" if alarm.rang else "worker_died")
                 waited = batch.began - batch.tickets[0].arrived if batch.progress is None else None
                 seconds = self.scheduler.ran(batch, outcome.progress, paused)
@@ -85,6 +85,14 @@ class Feeder:
             self.scheduler.put_back_paused(paused)
             self._wake()
 
+    async def _next_batch(self, line: Line, paused: list[Batch]) -> Batch:
+        while (batch := self.scheduler.take(paused)) is None:
+            self._idle.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+        if self._idle and self.scheduler.requests:
+            self._wake()
+        return batch
+
     async def _linger(self, lane: Lane) -> None:
         since, turn = time.monotonic(), asyncio.get_running_loop().create_future()
         self._idle.append(turn)
@@ -95,25 +103,31 @@ class Feeder:
                 self._idle.remove(turn)
         self.scheduler.lingered(lane, since)
 
-    def _wake(self) -> None:
-        """The worker that was busy last has the warmest caches."""
+    def _wake(self) -> bool:
+        """The worker that was busy last has the warmest caches. False if none is idle."""
         while self._idle:
             if not (turn := self._idle.pop()).done():
-                return turn.set_result(None)
-        return None
+                turn.set_result(None)
+                return True
+        return False
 
-    async def _run(self, worker: Worker, batch: Batch) -> Outcome:
+    async def _run(self, line: Line, batch: Batch, alarm: _Alarm) -> Outcome:
         first = batch.tickets[0]
         if batch.progress is not None:
-            return await worker.run(Work(first.id, batch.lane.target, [], [], abandoned=batch.abandoned))
+            return await line.run(Work(first.id, batch.lane.target, [], [], abandoned=batch.abandoned))
         codecs, bodies = [each.codec for each in batch.tickets], [each.body for each in batch.tickets]
         work = Work(first.id, batch.lane.target, codecs, bodies, first.suspect)
         if first.culprits is not None:
             work.culprits = {place: (code, self._stopped(code)) for place, code in first.culprits.items()}
-        while (outcome := await worker.run(work)).needs and self._blobs is not None:
-            work.blobs |= {digest: path for digest in outcome.needs if (path := self._blobs.path(digest))}
-            if missing := [digest for digest in outcome.needs if not self._blobs.path(digest)]:
+        while (outcome := await line.run(work)).needs and self._blobs is not None:
+            files = {digest: path for digest in outcome.needs if (path := self._blobs.path(digest))}
+            if files.keys() >= set(outcome.needs):
+                left, alarm.due = alarm.due - time.monotonic(), math.inf  # moving weights is not running
+                files = await line.fetch(files)
+                alarm.due = time.monotonic() + left
+            if missing := [digest for digest in outcome.needs if digest not in files]:
                 return Outcome([missing_reply(missing)] * len(bodies))
+            work.blobs |= files
         return outcome
 
     def _deliver(self, batch: Batch, outcome: Outcome, waited: float | None, seconds: float) -> None:
@@ -126,7 +140,18 @@ class Feeder:
             self._reporter.failed(self.label(target), _failed(batch.tickets, outcome.replies), outcome.traces)
         if outcome.tier and outcome.tier != self.functions[target].tier:
             self.functions[target].tier = outcome.tier
-            self._metrics.set_tier(target, outcome.tier)
+            self._report_tier(target, outcome.tier)
+
+    def _report_tier(self, function: str, tier: str) -> None:
+        self._metrics.set_tier(function, tier)
+
+    def _excuse(self, batch: Batch) -> str:
+        """Several workers may go down with one machine, and a request may meet each of them in turn."""
+        for ticket in batch.tickets:
+            ticket.stranded += 1
+        self.scheduler.put_back(batch)
+        self._metrics.restarts.labels(self._pool, "").inc()
+        return "its actor or its node was lost"
 
     def _blame(self, batch: Batch, code: str) -> str:
         """Narrows the search: from a batch to one request, then to one example of it."""

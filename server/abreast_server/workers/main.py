@@ -1,6 +1,7 @@
 """A worker process's entry point: load, say hello, then run one batch after another."""
 
 import contextlib
+import mmap
 import os
 import resource
 import select
@@ -16,22 +17,24 @@ from pathlib import Path
 import msgspec
 
 from abreast_server import machine
+from abreast_server.scheduler import LARGEST_BUDGET
 from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, frame
 
 # Waking a sleeping core takes longer than a small batch does, and the next batch is often this near.
 _AWAKE_SECONDS = 0.0002
 _IDLE_MILLISECONDS = 1000
 _RELEASE_SECONDS = 2
+_SPARE_BYTES = 8 * LARGEST_BUDGET  # kept between releases: a batch's bodies are copied several times
 
 
-def main(channel_fd: int, lifeline_fd: int) -> None:
+def main(channel_fd: int, tray_fd: int, lifeline_fd: int) -> None:
     # Ctrl+C must reach the front alone, which then drains. Not a session: Linux shares the cores between
     # sessions first, which would give this worker's compiler as much as the front.
     os.setpgid(0, 0)
-    for fd in (channel_fd, lifeline_fd):
+    for fd in (channel_fd, tray_fd, lifeline_fd):
         os.set_inheritable(fd, False)
     threading.Thread(target=_end_with_front, args=(lifeline_fd,), daemon=True).start()
-    channel = socket.socket(fileno=channel_fd)
+    channel, tray = socket.socket(fileno=channel_fd), mmap.mmap(tray_fd, 0)
     incoming = channel.makefile("rb")
     assignment = msgspec.msgpack.decode(_read_message(incoming), type=Assignment)
     _limit_memory(assignment)
@@ -45,7 +48,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         explained = isinstance(error, SystemExit) and isinstance(error.code, str) and error.code
         channel.sendall(frame(Hello(error=explained or traceback.format_exc())))
         return
-    machine.reuse_large_buffers()
+    machine.reuse_large_buffers(_SPARE_BYTES)
     channel.sendall(hello)
     decode = msgspec.msgpack.Decoder(Work).decode
     arrivals = select.poll()
@@ -53,7 +56,8 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     released = time.perf_counter()
     while True:
         work = decode(_read_message(incoming))
-        work.bodies += [_read(incoming, size) for size in work.trailing]
+        if work.on_tray:
+            work.bodies = _take(tray, work.on_tray)
         channel.sendall(frame(executor.run(work)))
         del work
         awake_until = time.perf_counter() + _AWAKE_SECONDS
@@ -74,6 +78,16 @@ def _limit_memory(assignment: Assignment) -> None:
         most = assignment.program_bytes if hard < 0 else min(assignment.program_bytes, hard)
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a caller who crashes it must not fill the disk
+
+
+def _take(tray: mmap.mmap, sizes: list[int]) -> list[bytes]:
+    tray.seek(0)
+    bodies = list(map(tray.read, sizes))
+    if (
+        tray.tell() > LARGEST_BUDGET and sys.platform == "linux"
+    ):  # one huge body must not hold memory for good
+        tray.madvise(mmap.MADV_REMOVE, LARGEST_BUDGET)
+    return bodies
 
 
 def _read_message(incoming: BufferedReader) -> bytes:

@@ -33,6 +33,7 @@ class Assignment(msgspec.Struct):
     request_examples: int
     reply_bytes: int
     program_bytes: int
+    body_bytes: int = 0
 
 
 class FunctionInfo(msgspec.Struct):
@@ -65,7 +66,7 @@ class Work(msgspec.Struct, array_like=True):
     culprits: dict[int, tuple[str, str]] | None = None
     blobs: dict[str, str] = {}  # files, by digest
     abandoned: bool = False  # forget the paused batch
-    trailing: list[int] = []  # if long bodies follow the message raw, to spare two copies: their sizes
+    on_tray: list[int] = []  # if the bodies lie end to end in shared memory instead: their sizes
 
 
 class Outcome(msgspec.Struct, array_like=True):

@@ -1,68 +1,79 @@
 """Keeps a set of workers alive."""
 
+import abc
 import asyncio
 import logging
-from collections.abc import Callable
 
-from abreast_server import machine
 from abreast_server.blobs import BlobStore
 from abreast_server.metrics import Metrics
-from abreast_server.replies import error_reply
+from abreast_server.replies import Reply, error_reply
 from abreast_server.scheduler import Ticket
 from abreast_server.settings import Settings
 from abreast_server.workers.feeding import Feeder
-from abreast_server.workers.process import Worker, WorkerLost
+from abreast_server.workers.interface import Placement, Worker, WorkerLost
+from abreast_server.workers.messages import AppSource, FunctionInfo
 
 log = logging.getLogger("abreast")
 
 _LONGEST_PAUSE = 30.0
+SHUTTING_DOWN = error_reply("unavailable", "the server is shutting down")
 
 
 class StartError(RuntimeError):
     """A worker could not start. The message may hold the app's traceback, so it is not for callers."""
 
 
-class Pool:
-    """With `blobs` it runs submitted programs, and starts on first use. Without, it runs the app."""
+class Startup:
+    """How a pool's first start has ended, once it has."""
 
-    def __init__(
-        self,
-        new_worker: Callable[[int], Worker],
-        settings: Settings,
-        metrics: Metrics,
-        blobs: BlobStore | None,
-    ) -> None:
+    def __init__(self) -> None:
+        self.settled = asyncio.Event()
+        self._error: str | None = None
+
+    def settle(self, error: str | None) -> None:
+        if not self.settled.is_set():
+            self._error = error
+            self.settled.set()
+
+    async def wait(self) -> None:
+        await self.settled.wait()
+        if self._error is not None:
+            raise StartError(self._error)
+
+
+class Pool(abc.ABC):
+    """Its workers run the app, or without one, submitted programs. A subclass gives them work."""
+
+    def __init__(self, placement: Placement, app: AppSource | None, metrics: Metrics) -> None:
+        self.name = "served" if app else "submitted"
+        self.functions: dict[str, FunctionInfo] = {}
+        self.startup = Startup()
         self.alive = 0
-        self._new_worker, self._settings, self._metrics = new_worker, settings, metrics
-        self._name = "served" if blobs is None else "submitted"
-        self._feeder = Feeder(self._name, settings, metrics, blobs)
-        self.functions = self._feeder.functions
-        self._settled = asyncio.Event()
-        self._start_error: StartError | None = None
+        self._placement, self._app, self._metrics = placement, app, metrics
         self._supervisors: list[asyncio.Task[None]] = []
-        metrics.queued.labels(self._name).set_function(lambda: self._feeder.scheduler.requests)
-        metrics.workers.labels(self._name).set_function(lambda: self.alive)
+        metrics.workers.labels(self.name).set_function(lambda: self.alive)
 
     def start(self) -> None:
-        """Only a worker can tell whether there are GPUs, so by default the first one starts alone."""
-        self._grow_to(self._settings.workers or 1)
-
-    async def started(self) -> None:
-        await self._settled.wait()
-        if self._start_error:
-            raise self._start_error
+        if not self._supervisors:
+            self._grow_to(self._placement.count(None))
 
     async def stop(self) -> None:
         for task in self._supervisors:
             task.cancel()
         await asyncio.gather(*self._supervisors, return_exceptions=True)
-        self._settle(StartError("the server stopped before it was ready"))
-        self._feeder.scheduler.answer_all(error_reply("unavailable", "the server is shutting down"))
+        self._settle("the server stopped before it was ready")
+        self._refuse_all(SHUTTING_DOWN)
 
-    def add(self, target: str, ticket: Ticket) -> None:
-        if not self._supervisors:
-            self.start()
-        self._feeder.add(target, ticket)
+    @abc.abstractmethod
+    async def _use(self, worker: Worker) -> str:
+        """Returns the reason if the worker is lost in a batch. Is cancelled if its end is noticed first."""
+
+    @abc.abstractmethod
+    def _refuse_all(self, reply: Reply) -> None: ...
+
+    @abc.abstractmethod
+    def _is_wanted(self) -> bool:
+        """Whether a request is waiting."""
 
     def _grow_to(self, count: int) -> None:
         indices = range(len(self._supervisors), count)
@@ -71,21 +82,20 @@ class Pool:
     async def _supervise(self, index: int) -> None:
         pause = 1.0
         while True:
-            worker = self._new_worker(index)
+            worker = self._placement.worker(self._app, index)
             try:
                 await self._greet(worker)
                 pause = 1.0
-                log.warning("replacing %s worker %d: %s", self._name, index, await self._keep_busy(worker))
+                log.warning("replacing %s worker %d: %s", self.name, index, await self._keep_busy(worker))
                 continue
             except Exception as error:
-                if self._settled.is_set() or self._feeder.scheduler.requests:  # else `started` raises it
-                    log.error("%s worker %d cannot run: %s", self._name, index, error)
-                self._settle(error if isinstance(error, StartError) else StartError(repr(error)))
+                if self.startup.settled.is_set() or self._is_wanted():  # else the start-up fails with it
+                    log.error("%s worker %d cannot run: %s", self.name, index, error)
+                self._settle(str(error) if isinstance(error, StartError) else repr(error))
             finally:
                 await worker.stop()
             if not self.alive:
-                reply = error_reply("unavailable", "no worker can start: see the log")
-                self._feeder.scheduler.answer_all(reply)
+                self._refuse_all(error_reply("unavailable", "no worker can start: see the log"))
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -106,19 +116,17 @@ class Pool:
                     f"the weights of {name!r} differ from the first worker's: the app's files have changed, "
                     "or it draws weights from a generator that has no seed"
                 )
-        self._grow_to(self._settings.workers or hello.gpus or machine.cpu_workers())
+        self._grow_to(self._placement.count(hello))
 
-    def _settle(self, error: StartError | None) -> None:
-        if not self._settled.is_set():
-            self._start_error = error
-            self._settled.set()
+    def _settle(self, error: str | None) -> None:
+        self.startup.settle(error)
 
     async def _keep_busy(self, worker: Worker) -> str:
         """Returns, once the worker is of no more use, the reason."""
         self.alive += 1
+        feeding, ended = asyncio.create_task(self._use(worker)), asyncio.create_task(worker.ended())
         if self.alive == len(self._supervisors):
-            self._settle(None)
-        feeding, ended = asyncio.create_task(self._feeder.feed(worker)), asyncio.create_task(worker.ended())
+            asyncio.get_running_loop().call_soon(self._settle, None)  # once the worker is in use
         try:
             await asyncio.wait([feeding, ended], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -128,5 +136,35 @@ class Pool:
             await asyncio.wait([feeding, ended])
         if not feeding.cancelled():
             return feeding.result()
-        self._metrics.restarts.labels(self._name, "").inc()
+        self._metrics.restarts.labels(self.name, "").inc()
         return f"it died while idle ({ended.result()})"
+
+
+class OwnPool(Pool):
+    """The workers of a front that has them to itself."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        app: AppSource | None,
+        settings: Settings,
+        metrics: Metrics,
+        blobs: BlobStore,
+    ) -> None:
+        super().__init__(placement, app, metrics)
+        self._feeder = Feeder(self.name, settings, metrics, None if app else blobs)
+        self.functions = self._feeder.functions
+
+    def add(self, target: str, ticket: Ticket) -> None:
+        if not self._supervisors:
+            self.start()
+        self._feeder.add(target, ticket)
+
+    async def _use(self, worker: Worker) -> str:
+        return await self._feeder.feed(worker.line)
+
+    def _refuse_all(self, reply: Reply) -> None:
+        self._feeder.scheduler.answer_all(reply)
+
+    def _is_wanted(self) -> bool:
+        return self._feeder.scheduler.requests > 0

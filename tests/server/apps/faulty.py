@@ -14,16 +14,16 @@ def lost_context():
 
 
 def obey(number, order):
-    if order == "die":
-        os._exit(3)
     if order == "exhaust":
         torch.empty(1 << 60, dtype=torch.uint8)
     if order == "poison":  # stands in for a GPU, on which every later call would fail
         torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, lost_context
         lost_context()
-    if order in ("dawdle", "hang"):
+    if order in ("dawdle", "hang", "dawdle and die"):
         print("pausing")
-        time.sleep(0.6 if order == "dawdle" else 600)
+        time.sleep(600 if order == "hang" else 0.6)
+    if order in ("die", "dawdle and die"):
+        os._exit(3)
     if order == "plod":
         time.sleep(0.003)
     if order.startswith("say "):
