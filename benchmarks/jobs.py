@@ -6,6 +6,7 @@
 """
 
 import argparse
+import asyncio
 import functools
 import json
 import subprocess
@@ -17,7 +18,7 @@ import numpy as np
 import torch
 import tritonclient.http as triton
 
-from abreast import Client, submit
+from abreast import AsyncClient, Client, submit
 from abreast_engine import plan
 from benchmarks import loading, peers, workloads
 from benchmarks.timing import alternate, seconds
@@ -81,7 +82,8 @@ def interfaces(rounds):
     array, lists = xs.numpy(), xs.tolist()
     with peers.start(peers.ABREAST, "mlp") as server, tempfile.TemporaryDirectory() as folder:
         jobs = {
-            "job, a generator": ("mlp", lambda: iter(array)),
+            "job, a generator": ("mlp", lambda: (row for row in array)),
+            "job, a generator of tensors": ("mlp", lambda: (row for row in xs)),
             "job, lists of floats": ("mlp", lambda: lists),
         }
         measures = checked_jobs(None, {"job in this process": (model, lambda: xs)}, model(xs[:1000]))
@@ -107,7 +109,15 @@ def interfaces(rounds):
             measures["Client.call, one at a time"] = rate(
                 lambda: [client.call("mlp", x) for x in array[:300]], 300
             )
+            measures["AsyncClient.call, 10,000 at once"] = rate(
+                lambda: asyncio.run(call_at_once(server.url, array[:10_000])), 10_000
+            )
             report(alternate(measures, rounds), "job in this process")
+
+
+async def call_at_once(url, xs):
+    async with AsyncClient(url) as client:
+        return await asyncio.gather(*(client.call("mlp", x) for x in xs))
 
 
 def embed(rounds):

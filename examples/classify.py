@@ -5,7 +5,7 @@ curl http://127.0.0.1:8000/v1/functions/classify --data-binary @photo.jpg
 
 import io
 
-from PIL import Image
+from PIL import Image, ImageOps
 from transformers import AutoModelForImageClassification, ConvNextImageProcessorPil
 
 from abreast_server import Service
@@ -21,8 +21,9 @@ Image.new("RGB", (224, 224)).save(blank, "PNG")
 
 
 def decode(image):
-    photo = Image.open(io.BytesIO(image), formats=["JPEG", "PNG", "WEBP"]).convert("RGB")
-    return processor(photo, return_tensors="pt").pixel_values[0]
+    photo = Image.open(io.BytesIO(image), formats=["JPEG", "PNG", "WEBP"])
+    upright = ImageOps.exif_transpose(photo).convert("RGB")  # a phone saves its photos on their side
+    return processor(upright, return_tensors="pt").pixel_values[0]
 
 
 def top_five(probabilities):

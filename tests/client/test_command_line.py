@@ -100,6 +100,16 @@ def test_a_folder_gives_each_files_bytes(run, tmp_path):
     assert [(each["file"], each["result"]) for each in records()] == [("b", 5), ("inner/a", 7)]
 
 
+def test_a_folders_links_are_followed_once_and_a_broken_one_is_reported(run, tmp_path):
+    for folder in ("photos", "elsewhere"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "elsewhere/a").write_bytes(b"\7")
+    for link, target in {"broken": "gone", "circle": ".", "linked": "../elsewhere"}.items():
+        (tmp_path / "photos" / link).symlink_to(target)
+    assert run("byte_sum", "photos").exit_code == 1
+    assert [(each["file"], each.get("result")) for each in records()] == [("broken", None), ("linked/a", 7)]
+
+
 @pytest.mark.parametrize(
     ("name", "source", "output", "cause"),
     [
@@ -108,6 +118,7 @@ def test_a_folder_gives_each_files_bytes(run, tmp_path):
         ("classify", "in.jsonl", "out.npy", "name it out.jsonl"),
         ("classify", "in.csv", "out.jsonl", "must be a .jsonl"),
         ("classify", "in.npy", "out.jsonl", "cannot read in.npy"),
+        ("classify", "appended.npy", "out.jsonl", "bytes follow its first array"),
         ("classify", "pickled.npy", "out.jsonl", "Python objects"),
         ("classify", "uneven.safetensors", "out.jsonl", "must name the parameters ['x']"),
         ("look_up", "uneven.safetensors", "out.jsonl", "the first dim counts examples"),
@@ -117,6 +128,9 @@ def test_a_folder_gives_each_files_bytes(run, tmp_path):
 def test_a_run_that_cannot_start_says_why_and_changes_nothing(run, tmp_path, name, source, output, cause):
     for file in ("in.jsonl", "in.csv", "in.npy", "out.jsonl"):
         (tmp_path / file).write_text("[1, 2, 3, 4]\n")
+    with open("appended.npy", "wb") as appended:
+        for _ in range(2):
+            np.save(appended, np.ones((3, 4)))
     np.save("pickled.npy", np.array([{}]))
     save_file({"ids": torch.ones(2, 1), "scale": torch.ones(3)}, "uneven.safetensors")
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}

@@ -1,7 +1,11 @@
+import collections
+import gc
 import itertools
 import math
+import sys
 import threading
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ from tests.oracle import assert_same, loop
 from tests.servers import wait_until
 
 from abreast import Client, submit
+from abreast.jobs.inputs import CHUNK_BYTES, source_of
 from abreast.jobs.pipeline import CHUNKS_AHEAD, LARGEST_CHUNK
 from abreast.targets.local import LocalPlan
 
@@ -46,6 +51,7 @@ def test_tuples_are_argument_lists_and_arrays_stay_arrays():
         ({"x": [1]}, "dict of columns"),
         ((torch.ones(3), torch.ones(3)), r"zip\(X, Y\)"),
         (torch.tensor(1), "no first dim"),
+        (SimpleNamespace(columns=["text"], shape=(9, 1)), "a table"),
         (7, "not an iterable"),
     ],
 )
@@ -112,6 +118,76 @@ def test_an_iterator_may_reuse_its_buffer_or_fail():
     assert results == [-n for n in range(1, 101)]
 
 
+Boxed = collections.namedtuple("Boxed", "x")
+
+
+@pytest.mark.parametrize("box", [Boxed, SimpleNamespace, collections.UserDict, collections.OrderedDict])
+def test_a_reused_buffer_is_copied_inside_any_nest(box):
+    buffer = torch.zeros(())
+    job = submit(
+        lambda boxed: -(boxed.x if hasattr(boxed, "x") else boxed["x"]),
+        (box(x=buffer.add_(1)) for _ in range(100)),
+        tier="loop",
+    )
+    assert job.result() == [-n for n in range(1, 101)]
+
+
+def test_a_dataset_ends_at_its_length():
+    class Squares(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return torch.tensor(index**2)
+
+    assert submit(torch.neg, Squares()).result(timeout=60) == [0, -1, -4, -9, -16]
+
+
+def test_zip_gives_every_example_before_its_own_error():
+    xs, ys = torch.randn(100, 2), np.arange(99)
+    assert_same(
+        submit(torch.mul, zip(xs, range(99), strict=False)).result(),
+        list(xs[:99] * torch.tensor(ys)[:, None]),
+    )
+    results = []
+    with pytest.raises(ValueError, match="shorter"):
+        results.extend(submit(torch.mul, zip(xs, ys.tolist(), strict=True)))
+    assert len(results) == 99
+
+
+@pytest.mark.parametrize(
+    "container", [list, iter, lambda xs: (x for x in xs)], ids=["list", "stored", "generator"]
+)
+def test_a_chunk_stays_small_when_the_examples_grow(container):
+    source = source_of(container([b"."] * 100 + [bytes(CHUNK_BYTES)] * 900))
+    chunks = list(itertools.takewhile(len, map(source.take, itertools.repeat(LARGEST_CHUNK))))
+    assert sum(map(len, chunks)) == 1000
+    assert max(sum(map(len, chunk)) for chunk in chunks) <= 65 * CHUNK_BYTES
+
+
+def test_large_results_come_in_small_chunks(monkeypatch):
+    sizes, run = [], LocalPlan.run
+    monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
+    job = submit(lambda x: x.expand(CHUNK_BYTES // 8) + 1, torch.arange(40.0))
+    assert [result[-1] + 0 for result in job] == list(range(1, 41))
+    assert max(sizes) <= 4
+
+
+def test_a_timeout_holds_while_another_thread_waits_and_the_collector_runs_afterwards():
+    go_on = threading.Event()
+    job = submit(torch.neg, (torch.tensor(n) for n in range(3) if go_on.wait()))
+    with ThreadPoolExecutor() as threads:
+        patient = threads.submit(job.result)
+        wait_until(lambda: not job._pipeline.bounded)
+        try:
+            with pytest.raises(TimeoutError):
+                job.result(timeout=0.01)
+        finally:
+            go_on.set()
+    assert patient.result() == [0, -1, -2]
+    assert gc.isenabled()
+
+
 def test_a_job_and_a_handle_are_snapshots():
     model, xs = torch.nn.Linear(6, 2).requires_grad_(False), torch.randn(100, 6)
     expected = loop(model, xs)
@@ -157,3 +233,15 @@ def test_no_inputs_and_progress(capsys):
     assert submit(project, []).result() == []
     submit(project, torch.randn(40, 6), progress=True).result()
     assert "40/40" in capsys.readouterr().err
+
+
+def test_in_a_notebook_bars_show_unasked_and_never_move_the_cursor(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ipykernel", SimpleNamespace())
+    monkeypatch.setattr("abreast.jobs.progress._QUIET_SECONDS", 0)
+    go_on = threading.Event()
+    first = submit(torch.neg, (torch.tensor(n) for n in range(7) if go_on.wait()))
+    submit(project, torch.randn(40, 6)).result()
+    go_on.set()
+    first.result()
+    shown = capsys.readouterr().err
+    assert ("40/40" in shown, "7 examples" in shown, "\x1b" in shown) == (True, True, False)

@@ -3,6 +3,7 @@ import random
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -25,6 +26,11 @@ def test_by_name_results_are_tensors_if_the_inputs_held_one(server):
     expected = [each.numpy() for each in loop(app.classify, xs[:9])]
     assert_same(submit("classify", xs[:9].double().numpy(), server.url).result(), expected)
     assert_same(submit("classify", xs[:9].tolist(), server.url).result(), expected)
+
+
+def test_one_tensor_anywhere_in_a_list_makes_every_result_a_tensor(server):
+    examples = [np.ones(4)] * 1000 + [torch.ones(4)]
+    assert set(map(type, submit("classify", examples, server.url).result())) == {torch.Tensor}
 
 
 def test_by_name_each_example_gets_its_own_result_or_error(server):
@@ -79,6 +85,16 @@ def test_a_program_follows_branches_and_keeps_errors_apart(server):
     assert_obeys_the_law(server, route, [(torch.tensor(n % 6), torch.randn(3)) for n in range(80)])
 
 
+def test_a_program_loops_on_its_data(server):
+    def halve(x):
+        rounds = 0
+        while x.abs().sum() > 1:
+            x, rounds = x / 2, rounds + 1
+        return x, rounds
+
+    assert_obeys_the_law(server, halve, torch.randn(300, 3) * torch.rand(300, 1) * 6)
+
+
 def test_a_programs_writes_reach_its_arguments(server):
     xs = torch.randn(40, 2)
     originals = xs.clone()
@@ -109,6 +125,68 @@ def test_handles_and_the_async_client(server, monkeypatch):
             assert_same(await (await client.submit("classify", arriving())).result(), expected)
 
     asyncio.run(use())
+
+
+def test_calls_made_at_once_travel_together_and_each_gets_its_own(server):
+    xs = [torch.randn(3 if n % 41 == 40 else 4) for n in range(300)]
+    expected = loop(app.classify, xs)
+    mixed = [x.numpy() if n % 2 else x for n, x in enumerate(xs)]
+    requests = []
+
+    async def call_all():
+        async with AsyncClient(server.url) as client:
+            client._client._connection._http.event_hooks["request"] = [requests.append]
+            return await asyncio.gather(*(client.call("classify", x) for x in mixed), return_exceptions=True)
+
+    as_given = [y.numpy() if n % 2 and torch.is_tensor(y) else y for n, y in enumerate(expected)]
+    assert_same(asyncio.run(call_all()), as_given)
+    assert len(requests) < len(xs)
+    with Client(server.url) as client, ThreadPoolExecutor(32) as threads:
+        calls = [threads.submit(client.call, "classify", x) for x in xs]
+        assert_same([call.exception() or call.result() for call in calls], expected)
+
+
+def test_a_call_that_cannot_be_captured_fails_none_that_travel_with_it(server):
+    def mostly_plain(x):
+        return x * float(x.sum()) if x[0] > 100 else -x
+
+    xs = torch.randn(100, 2)
+    xs[60, 0] = 200
+
+    async def call_all():
+        async with AsyncClient(server.url) as client:
+            handle = await client.register(mostly_plain, xs[0])
+            return await asyncio.gather(*(client.call(handle, x) for x in xs), return_exceptions=True)
+
+    outcomes = asyncio.run(call_all())
+    assert type(outcomes.pop(60)) is CaptureError
+    assert_same(outcomes, [*-xs[:60], *-xs[61:]])
+
+
+def test_the_async_client_reports_stop_iteration_and_an_error_of_its_inputs(server):
+    async def failing():
+        yield "one"
+        raise OSError("disk")
+
+    async def use():
+        async with AsyncClient(server.url) as client, asyncio.timeout(60):
+            with pytest.raises(RuntimeError, match="StopIteration"):
+                await client.call("first_length", "")
+            with pytest.raises(RuntimeError, match="StopIteration"):
+                await (await client.submit("first_length", [""])).result()
+            results = aiter(await client.submit("first_length", failing()))
+            assert await anext(results) == 3
+            with pytest.raises(OSError, match="disk"):
+                await anext(results)
+
+    asyncio.run(use())
+
+
+def test_a_malformed_url_or_key_is_refused_without_showing_the_key():
+    with pytest.raises(ValueError, match="is not a URL"):
+        Client("http://127.0.0.1:port")
+    with pytest.raises(ValueError, match=r"^the API key holds a line break or another control character$"):
+        Client("http://127.0.0.1:1", api_key="two\nlines")
 
 
 def test_calling_by_name_with_numpy_loads_no_torch(server):

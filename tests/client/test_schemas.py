@@ -3,11 +3,12 @@ import operator
 import re
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from tests.oracle import assert_same
 from tests.server.apps import everyday, interfaces
-from tests.server.apps.interfaces import Query, Weighting
+from tests.server.apps.interfaces import Query, Span, Weighting
 
 from abreast import Client
 
@@ -33,6 +34,38 @@ def test_a_whole_float_is_an_integer_and_a_byte_order_mark_is_ignored(server):
     assert_same(torch.tensor(reply.json()["result"]["rows"]), everyday.table[[2]])
 
 
+def test_nan_in_an_untyped_field_of_a_model_is_not_null_and_numpy_text_is_text(server):
+    expected = {"model": {"label": "log", "details": {"values": ["NaN"]}}, "sign": "-"}
+    assert server.call("log_width", span=[3, 1]).json() == {"result": expected}
+
+
+def test_a_named_tuple_is_one_argument(server):
+    with Client(server.url) as client:
+        result = client.call("log_width", Span(torch.tensor(2.0), torch.tensor(3.0)))
+    assert result["model"]["details"] == {"values": [0]}
+
+
+def test_a_complex_number_is_a_pair_both_ways(server):
+    assert server.call("rotate", z=[[1, 2], 3]).json() == {"result": [[-2, 1], [0, 3]]}
+
+
+def test_a_finite_number_never_becomes_infinity(server):
+    assert "out of that range" in server.call("logarithm", x=[1, 1e39]).json()["error"]["message"]
+    largest, infinite = server.call("logarithm", x=[3.4028235e38, "Infinity"]).json()["result"]
+    assert (round(largest), infinite) == (89, "Infinity")
+    assert "got the text '1.0'" in server.call("logarithm", x=["1.0"]).json()["error"]["message"]
+
+
+def test_a_list_of_arrays_is_an_array_and_a_mask_is_not_dropped(server):
+    image = np.random.rand(3, 2).astype("float32")
+    with Client(server.url) as client:
+        assert_same(client.call("positives", list(image)), image.ravel())
+        assert_same(client.call("logarithm", list(image[0])), np.log(image[0]))
+        assert client.call("byte_sum", bytearray(b"\1\2")) == 3
+        with pytest.raises(TypeError, match="MaskedArray"):
+            client.call("positives", np.ma.masked_less(image, 0.5))
+
+
 def test_the_docs_hold_real_schemas_whose_references_resolve(server):
     reply = server.http.get("/openapi.json")
     document = reply.json()
@@ -44,7 +77,7 @@ def test_the_docs_hold_real_schemas_whose_references_resolve(server):
         assert functools.reduce(operator.getitem, reference.split("/"), document)["type"] == "object"
 
 
-@pytest.mark.parametrize("name", ["classify", "byte_sum", "rank", "positives"])
+@pytest.mark.parametrize("name", ["classify", "byte_sum", "rank", "positives", "rotate"])
 def test_the_curl_line_of_start_up_works(server, name):
     (line,) = re.findall(rf"(?m)^  (curl .*/{name} .*)", server.log())
     printed = subprocess.run(line, shell=True, capture_output=True, check=True, timeout=60).stdout

@@ -1,11 +1,13 @@
 """A job's inputs, as a source of chunks."""
 
 import copy
+import dataclasses
 import itertools
 import operator
 import threading
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence, Sized
+from collections import OrderedDict, UserDict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,7 +16,7 @@ from abreast.wire.arrays import collector_paused, is_array, is_tensor
 from abreast.wire.nests import PLAIN
 
 CHUNK_BYTES = 8 << 20
-_MEASURE_ONE_IN = 64  # examples of a chunk: sizes may change along the inputs, and measuring takes time
+_MOST_ALIKE = 64
 _OVER_SEQUENCES = {type(iter([])), type(iter(())), type(iter(range(0)))}
 
 # A chunk waits for an iterator to fill it, in spells that grow with its size, while examples keep coming.
@@ -67,7 +69,7 @@ def _refuse_ambiguous(inputs: Any) -> None:
             "inputs is a tuple of tensors: pass zip(X, Y) for one tensor per argument, "
             "[(x, y)] for one example, or list(inputs) for one example per tensor"
         )
-    if is_array(inputs) and inputs.ndim == 0:
+    if getattr(inputs, "ndim", None) == 0:
         raise TypeError("inputs has no first dim to count examples: for one example, pass [inputs]")
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise TypeError(
@@ -78,7 +80,8 @@ def _refuse_ambiguous(inputs: Any) -> None:
 def _gives_stored_items(iterator: Any) -> bool:
     """Such an iterator, as in zip(X, Y), runs none of the user's code: it never pauses or reuses a buffer."""
     if type(iterator) is zip:
-        return all(map(_gives_stored_items, iterator.__reduce__()[1]))
+        reduced = iterator.__reduce__()  # longer if it is strict, and so may raise part of the way
+        return len(reduced) == 2 and all(map(_gives_stored_items, reduced[1]))
     if type(iterator) is type(iter(np.empty(0))):
         return type(iterator.__reduce__()[1][0]) is np.ndarray
     return type(iterator) in _OVER_SEQUENCES
@@ -161,7 +164,7 @@ class Stream:
         else:
             self._fitting = fitting(example)
             self._room = min(self._wanted, self._fitting)
-            self._unmeasured = min(self._fitting // _MEASURE_ONE_IN, _MEASURE_ONE_IN - 1)
+            self._unmeasured = _taken_as_alike(self._fitting) - 1
         self._ready.append(copy_of(example))  # an iterator may refill one buffer for every example
         if 1 < len(self._ready) < self._room and not self._ended:
             return True
@@ -198,17 +201,25 @@ def copy_of(value: Any) -> Any:
         return (value.detach() if value.requires_grad else value).clone()
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(copy_of, value))
-    if not isinstance(value, MutableMapping):
+    if kind is OrderedDict:
+        return OrderedDict(copy_of(dict(value)))
+    if not _is_record(value):
         return value
     twin = copy.copy(value)
-    for key, child in value.items():
-        twin[key] = copy_of(child)
+    vars(twin).update(copy_of(dict(vars(value))))
     return twin
+
+
+def _is_record(value: Any) -> bool:
+    """An object that is only its attributes."""
+    kind = type(value)
+    declared = dataclasses.is_dataclass(kind) or hasattr(kind, "model_dump")
+    return (declared or issubclass(kind, (SimpleNamespace, UserDict))) and hasattr(value, "__dict__")
 
 
 def fitting(example: Any, room: int = CHUNK_BYTES) -> int:
     """How many such examples fit in so many bytes."""
-    return max(room // max(_size(example), 1), 1)
+    return max(room // _measure(example), 1)
 
 
 def fitted(examples: Sequence[Any]) -> Sequence[Any]:
@@ -217,18 +228,32 @@ def fitted(examples: Sequence[Any]) -> Sequence[Any]:
         return examples[: fitting(examples[:1])]
     room, end = CHUNK_BYTES, 0
     while end < len(examples) and room > 0:
-        size = max(_size(examples[end]), 1)
-        alike = min(max(room // (size * _MEASURE_ONE_IN), 1), _MEASURE_ONE_IN)
+        size = _measure(examples[end])
+        alike = _taken_as_alike(room // size)
         room, end = room - alike * size, end + alike
     return examples[:end]
+
+
+def _taken_as_alike(fitting: int) -> int:
+    """For how many examples one measurement stands. Sizes may change, but measuring takes time."""
+    return min(max(fitting // _MOST_ALIKE, 1), _MOST_ALIKE)
+
+
+def _measure(example: Any) -> int:
+    try:
+        return max(_size(example), 1)
+    except RecursionError:  # it holds itself, and that is its own error
+        return 1
 
 
 def _size(value: Any) -> int:
     if is_tensor(value):
         return int(value.numel() * value.element_size())
     if isinstance(value, (tuple, list)):
-        numbers = type(value) is list and value and type(value[0]) in (int, float)
+        numbers = type(value) is list and {*map(type, value[:1] + value[-1:])} <= {int, float}
         return 8 * len(value) if numbers else sum(map(_size, value))
     if isinstance(value, (str, bytes, bytearray)):
         return len(value)
-    return _size(list(value.values())) if isinstance(value, Mapping) else getattr(value, "nbytes", 8)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    return _size(vars(value)) if _is_record(value) else getattr(value, "nbytes", 8)

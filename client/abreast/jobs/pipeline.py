@@ -7,7 +7,7 @@ import weakref
 from concurrent.futures import CancelledError
 from typing import Any
 
-from abreast.budget import Budget
+from abreast.budget import AIM_SECONDS, Budget
 from abreast.jobs.inputs import CHUNK_BYTES, Source, fitting
 from abreast.jobs.progress import ProgressBar
 from abreast.targets import Target
@@ -27,7 +27,9 @@ class Pipeline:
         self._source, self._bar = source, bar
         # Inputs of known length run to their end unread, as futures do, unless their reader streams them.
         self.bounded = source.total is None
-        self._budget = Budget(FIRST_CHUNK, _LARGEST_UNBOUNDED_CHUNK)
+        # A chunk's time includes its wait behind the others in flight, and the server gains from full slices.
+        aim = AIM_SECONDS * (2 * target.concurrency - 1)
+        self._budget = Budget(FIRST_CHUNK, _LARGEST_UNBOUNDED_CHUNK, aim)
         self._results_fitting = FIRST_CHUNK
         self._stop = threading.Event()
         self._taking = threading.Lock()
@@ -116,7 +118,9 @@ class Pipeline:
         outcomes = target.run(examples, self._stop)
         with self._changed:
             self._budget.record(len(examples), time.monotonic() - began)
-            self._results_fitting = fitting(outcomes[-1:], _RESULT_BYTES)
+            self._results_fitting = min(
+                fitting(each, _RESULT_BYTES) for each in (outcomes[:1], outcomes[-1:])
+            )
             self._finished[start] = outcomes
             self._bar.advance(len(outcomes))
             self._changed.notify_all()

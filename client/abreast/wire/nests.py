@@ -42,6 +42,8 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
         return Node("tuple" if isinstance(value, tuple) else "list", children)
     elif isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
         return Node("dict", [flatten(child, leaves) for child in value.values()], list(value))
+    elif isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "MmV":
+        raise TypeError(f"an array of dtype {value.dtype} cannot be sent")
     elif isinstance(value, bytearray):
         leaves.append(bytes(value))
     elif hasattr(value, "model_dump"):  # a pydantic model

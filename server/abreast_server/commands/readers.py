@@ -195,6 +195,8 @@ class _Columns(Reader):
 
 def _npy_columns(path: Path) -> Mapping[str, Any]:
     array = np.lib.format.open_memmap(path, mode="r")  # which refuses pickled objects
+    if extra := path.stat().st_size - array.offset - array.nbytes:
+        raise ValueError(f"{extra:,} bytes follow its first array: concatenate the arrays and save them once")
     return {name: array[name] for name in array.dtype.names} if array.dtype.names else {"": array}
 
 

@@ -86,7 +86,9 @@ class ArrayField(Field):
             items = _convert(rows, self._lists)
             array = np.array(_complex(items) if self._dtype.is_complex else items, self._parsed_as)
         except (msgspec.ValidationError, OverflowError) as error:
-            raise BadInput(f"{where} must be {self._wanted}: {str(error).replace('$[0]', where)}") from None
+            raise BadInput(
+                f"{where} must be {self._wanted}: {_reason(error).replace('$[0]', where)}"
+            ) from None
         except ValueError:
             raise BadInput(f"{where} must be {self._wanted}, but its rows differ in length") from None
         # An empty list cannot show its inner dims.
@@ -115,7 +117,7 @@ class PlainField(Field):
         try:
             return float(_convert(value, _Float)) if self.kind is float else _convert(value, self.kind)
         except msgspec.ValidationError as error:
-            raise BadInput(f"{where} must be {self.kind.__name__}: {error}") from None
+            raise BadInput(f"{where} must be {self.kind.__name__}: {_reason(error)}") from None
 
     def json_schema(self, definitions: Definitions) -> dict[str, Any]:
         return (
@@ -210,6 +212,12 @@ def item_type(dtype: str) -> Any:
     if dtype.startswith("complex"):
         return _Float | tuple[_Float, _Float]
     return bool if dtype == "bool" else int if "int" in dtype else _Float
+
+
+def _reason(error: Exception) -> str:
+    """The strings that spell NaN and infinity are no part of what went wrong."""
+    reason = str(error).replace("`float | str", "`float")
+    return reason.replace("Invalid enum value", "Expected a number, got the text")
 
 
 def _complex(items: Any) -> Any:
