@@ -26,7 +26,10 @@ def _agreed(tensor: Tensor, what: object) -> Tensor:
         level.refuse(what, "it needs an example's value, and fake tensors have none", "Use torch.where")
     if level.size == 0:
         return torch.full(tensor.shape, level.guess(), dtype=tensor.dtype)
-    stacked = _agreed(without_transforms(value_of(tensor)), what).movedim(tensor.bdim, 0)
+    stacked = _agreed(without_transforms(value_of(tensor)), what)
+    stacked = stacked.movedim(tensor.bdim, 0) if tensor.bdim else stacked
+    if stacked.dtype is torch.bool and int(stacked.count_nonzero()) in (0, stacked.numel()):
+        return stacked[0]  # a loop asks this in every round
     groups = equal_rows(_bytes_of(stacked))
     return stacked[0 if groups is None else int(level.split(groups, what)[0])]
 

@@ -14,6 +14,7 @@ from torch.nn import Parameter
 from abreast_engine.batching.level import Level
 from abreast_engine.batching.tensor import BatchedTensor, wrap_fresh
 from abreast_engine.errors import EngineError
+from abreast_engine.rules.dims import pad_rank
 from abreast_engine.torch_private.dispatch import pop_mode, push_mode, top_mode
 from abreast_engine.torch_private.transforms import in_custom_function, in_dual_level, in_transform
 
@@ -33,6 +34,11 @@ def _broadcasts(rank: int, batched: list[Tensor], shared: list[Tensor], first_is
         ):
             return False
     return True
+
+
+def _promote_alike(a: Tensor, b: Tensor) -> bool:
+    """Whether it makes no difference that one of them is 0-d for each example."""
+    return a.dtype is b.dtype and a.itemsize > 2 and a.is_cpu is b.is_cpu
 
 
 def _multiplies_rows(rank: int, batched: list[Tensor], shared: list[Tensor], first_is_batched: bool) -> bool:
@@ -55,17 +61,13 @@ def shortcut(level: Level, func: Any, args: tuple[Any, ...], kwargs: Any) -> Bat
     if level.has_history or (kwargs and kwargs != _NOT_IN_PLACE):
         return None
     batched: list[Tensor] = []
-    values, shared, rank = [], [], 0
+    values, shared = [], []
     for arg in args:
         kind = type(arg)
         if kind is BatchedTensor:
             if arg.level is not level or arg.rows is not level.rows or arg.bdim or arg.requires_grad:
                 return None
-            arg = arg.value
-            if batched and rank != arg.dim():
-                return None
-            rank = arg.dim()
-            batched.append(arg)
+            batched.append(arg := arg.value)
         elif kind is Tensor or kind is Parameter:
             if arg.requires_grad and torch.is_grad_enabled():
                 return None
@@ -73,12 +75,19 @@ def shortcut(level: Level, func: Any, args: tuple[Any, ...], kwargs: Any) -> Bat
         elif kind is not float and kind is not int and arg is not None:
             return None
         values.append(arg)
-    if not batched or not SHORTCUTS[func](rank, batched, shared, type(args[0]) is BatchedTensor):
+    if not batched:
+        return None
+    rank, other = batched[0].dim(), batched[-1].dim()
+    if len(batched) > 2 or (rank != other and (len(args) > 2 or not _promote_alike(*batched))):
+        return None
+    if not SHORTCUTS[func](max(rank, other), batched, shared, type(args[0]) is BatchedTensor):
         return None
     if top_mode() is not level.mode or in_transform() or in_dual_level() or in_custom_function():
         return None
     pop_mode()
     try:
+        if rank != other:
+            values = [pad_rank(x, max(rank, other) - 1) for x in batched]
         return wrap_fresh(func(*values), 0, level)
     except EngineError:
         raise

@@ -94,6 +94,8 @@ class StandIns(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", None) not in _WATCHED:  # a Number among the arguments looks after itself
             return func(*args, **kwargs)
+        if func is torch.Tensor.__getitem__ and type(args[1]) is int:
+            return func(*args)
         if func in (torch.tensor, torch.as_tensor, torch.asarray) and args and isinstance(args[0], Array):
             tensor = torch.as_tensor(_taken(args[0]), *args[1:], **kwargs)
             return tensor.clone() if func is torch.tensor else tensor
