@@ -35,8 +35,12 @@ class Plan:
         tier: Tier = "auto",
         follow_weights: bool = True,
         copy_weights: bool = True,
+        stack_numbers: bool = True,
     ) -> None:
-        """Without `copy_weights` the weights are shared, so a write that moves no version is half seen."""
+        """Without `copy_weights` the weights are shared, so a write that moves no version is half seen.
+
+        Without `stack_numbers`, a stacked call refuses to turn Python numbers that it returns into tensors.
+        """
         if not callable(fn):
             raise TypeError(f"plan takes a function, not a {type(fn).__name__}")
         if tier not in get_args(Tier):
@@ -46,6 +50,7 @@ class Plan:
         if self._device and self._device.type == "cuda" and not torch.cuda.is_available():
             raise EngineError(f"device {device!r} was asked for, but torch finds no CUDA device")
         self._follow_weights, self._copy_weights = follow_weights, copy_weights
+        self._stack_numbers = stack_numbers
         self._lock = threading.RLock()
         self._may_settle = True
         self.refresh()
@@ -133,7 +138,7 @@ class Plan:
             with runner.lock:
                 if simple and placed and (shortcut := runner.executor.shortcut(stacked)):
                     self._shortcuts[key] = path, runner, shortcut
-        return stacking.stacked(results, outcomes)
+        return stacking.stacked(results, outcomes, self._stack_numbers)
 
     def _become_impure(self, error: ImpureError) -> None:
         self._shortcuts.clear()

@@ -25,7 +25,9 @@ class ServedFunction:
         self._name, self._declared = name, declared
         self.schema = Schema(declared.preprocess or declared.fn, declared.example)
         # It shares the app's weights to spare a copy, and is made afresh if one's version counter moves.
-        self._plan = Plan(declared.fn, device=device, tier=declared.tier, copy_weights=False)
+        self._plan = Plan(
+            declared.fn, device=device, tier=declared.tier, copy_weights=False, stack_numbers=False
+        )
         self._weights = self._plan.weights_digest()
         (self._result,) = self._run_conformed([copy.deepcopy(self.schema.example)])
         if isinstance(self._result, Exception):
