@@ -45,6 +45,12 @@ def test_by_name_each_example_gets_its_own_result_or_error(server):
     assert_same(submit("embed", texts, server.url).result(return_exceptions=True), expected)
 
 
+def test_a_python_number_stays_one_whatever_else_is_in_the_batch(server):
+    for xs in (-1 - torch.rand(40), torch.randn(40)):
+        results = submit("floored", xs, server.url).result()
+        assert [type(each) for each in results] == [torch.Tensor if x >= 0 else float for x in xs]
+
+
 def test_an_example_that_cannot_be_sent_or_accepted_fails_alone(server):
     examples = [np.ones(2), object(), np.ones((2, 2)), np.ones(1 << 19), np.ones(3)]
     outcomes = submit("logarithm", examples, server.url).result(return_exceptions=True)

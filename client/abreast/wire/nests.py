@@ -1,6 +1,7 @@
 """Takes a nest of tuples, lists and dicts apart into its layout and its leaves, and puts it back."""
 
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,7 +60,7 @@ def flatten(value: Any, leaves: list[Any]) -> Layout:
 
 def _with_nans(dumped: Any, original: Any) -> Any:
     """In its JSON mode, pydantic turns NaN and infinity into None unless their field is typed as a float."""
-    if dumped is None and isinstance(original, float):
+    if dumped is None and isinstance(original, float) and not math.isfinite(original):
         return float(original)
     if type(dumped) is dict and isinstance(original, dict) and len(dumped) == len(original):
         return dict(zip(dumped, map(_with_nans, dumped.values(), original.values()), strict=True))

@@ -148,13 +148,13 @@ class _Folder(_OneByOne):
 
 
 def _files_below(folder: Path, above: set[Path]) -> Iterator[tuple[Path, os.stat_result]]:
-    """Follows links, but not round in a circle. A broken link counts, so that it gets an error record."""
+    """Follows links, but not round in a circle. What cannot be read counts, to get an error record."""
     for entry in folder.iterdir():
         if entry.name.startswith("."):
             continue
         if entry.is_file():
             yield entry, entry.stat()
-        elif not entry.exists():
+        elif not os.access(entry, os.R_OK):
             yield entry, entry.lstat()
         elif entry.is_dir() and (real := entry.resolve()) not in above:
             yield from _files_below(entry, above | {real})

@@ -70,3 +70,8 @@ def rotate(z):
 @service.function(example="a b", preprocess=lambda text: len(next(iter(text.split()))), tier="loop")
 def first_length(length):
     return length
+
+
+@service.function(example=torch.zeros(()))
+def floored(x):
+    return x if x >= 0 else 0.5
