@@ -13,6 +13,7 @@ from typing import Protocol
 
 from abreast.budget import Budget
 from abreast_server.replies import Refusal, Reply
+from abreast_server.workers.messages import Pieces
 
 # A request's cost is its bytes, which grow with both the count and the length of its examples.
 REQUEST_COST = 64
@@ -40,7 +41,7 @@ class Caller(Protocol):
 @dataclass(slots=True)
 class Ticket:
     codec: str
-    body: bytes
+    body: bytes | Pieces
     caller: Caller
     id: int = field(default_factory=next_request_id)
     arrived: float = 0.0

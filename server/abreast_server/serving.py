@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 import socket
 from pathlib import Path
@@ -46,6 +47,7 @@ async def _run(app: AppSource | None, settings: Settings, listeners: list[socket
     server = _LoneFront(settings, *listeners) if len(listeners) == 1 else Supervisor(settings, listeners)
     print(f"Abreast is listening on {url}", flush=True)
     async with server.running(app):
+        gc.freeze()  # or every full collection walks all that has been imported
         serving, starting = asyncio.create_task(server.serve()), asyncio.create_task(server.started())
         await asyncio.wait([serving, starting], return_when=asyncio.FIRST_COMPLETED)
         if starting.done() and starting.exception():

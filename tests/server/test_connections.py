@@ -92,6 +92,15 @@ def test_endless_headers_are_refused(exact):
     assert exchange(exact, pieces, 1) == [413]
 
 
+def test_long_bodies_and_long_replies_keep_to_their_callers(exact):
+    def send(number):
+        xs = list(range(number, number + 9000 * number))
+        return exact.call("affine", x=xs).json()["result"] == [3 * x + 1 for x in xs]
+
+    with ThreadPoolExecutor(6) as threads:
+        assert all(threads.map(send, [*range(1, 13)] * 2))
+
+
 def test_a_long_body_is_refused_before_it_is_sent(exact):
     assert exchange(exact, [post(ROUTE, bytes(LIMIT + 1))[:200]], 1) == [413]
 

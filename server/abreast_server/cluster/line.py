@@ -11,7 +11,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from abreast_server.cluster.joining import NAMESPACE
 from abreast_server.workers.interface import WorkerLost
-from abreast_server.workers.messages import Outcome, Work
+from abreast_server.workers.messages import Outcome, Work, encode
 
 _PIECE_BYTES = 16 << 20
 _PING_SECONDS = 0.5
@@ -25,7 +25,7 @@ class ActorLine:
         self._name, self._actor = name, actor
 
     async def run(self, work: Work) -> Outcome:
-        if (answer := await self.call("run", msgspec.msgpack.encode(work))) is None:
+        if (answer := await self.call("run", encode(work))) is None:
             raise WorkerLost
         return _decode_outcome(answer)
 

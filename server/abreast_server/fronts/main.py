@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import socket
@@ -120,6 +121,7 @@ async def main(connection: socket.socket, parcels: socket.socket, listener: sock
     front = SharingFront(Settings(**json.loads(setup.settings)), connection, parcels)
     server = http_server(front, listener)
     async with front.running(setup.app):
+        gc.freeze()
         await server.serve([listener])
 
 

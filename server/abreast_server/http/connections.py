@@ -14,10 +14,12 @@ from abreast_server.http.app import HttpApp, fields_of
 from abreast_server.http.heads import LONGEST_HEAD, Head, Heads
 from abreast_server.replies import Refusal, Reply, error_reply
 from abreast_server.scheduler import Ticket, next_request_id
+from abreast_server.workers.messages import Pieces
 
 MOST_HEADER_BYTES = 64 << 10
 _MOST_RESERVED = 128 << 20  # for bodies that are arriving by the shortcut; past it they go the long way
 _LONGEST_JOINED = 64 << 10  # a longer reply is not worth copying to save a write
+_SHORTEST_PIECE = 16 << 10  # on average, of a body that is queued unjoined
 
 
 class Shortcut:
@@ -144,13 +146,13 @@ class Connection(HttpToolsProtocol):
         if len(data) < self._lacking:
             self._lacking -= len(data)
             return
-        body, self._head, self._pieces = b"".join(self._pieces), None, []
+        body, self._head, self._pieces = Pieces(self._pieces, head.length), None, []
         self._shortcut.reserved -= head.length
         if len(data) > self._lacking:
             self._hold(data[self._lacking :])
-        self._admit(head, body)
+        self._admit(head, body if len(body) > _SHORTEST_PIECE * len(body.pieces) else bytes(body))
 
-    def _admit(self, head: Head, body: bytes) -> None:
+    def _admit(self, head: Head, body: bytes | Pieces) -> None:
         call = self._call = _Call(self)
         ticket, front = Ticket(head.codec, body, call, call.id), self._shortcut.front
         if head.seconds:

@@ -1,6 +1,5 @@
 """The listening sockets, and uvicorn on one of them."""
 
-import gc
 import signal
 import socket
 import ssl
@@ -44,7 +43,6 @@ def http_server(front: Front, listener: socket.socket) -> uvicorn.Server:
     # uvicorn raises the signal again after draining, which by default would end us before our workers.
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, server.handle_exit)
-    gc.freeze()
     machine.reuse_large_buffers(_SPARE_BYTES)
     return server
 

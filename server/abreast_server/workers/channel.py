@@ -5,11 +5,12 @@ import mmap
 import os
 import socket
 import tempfile
+from typing import cast
 
 import msgspec
 
 from abreast_server.workers.interface import WorkerLost
-from abreast_server.workers.messages import LENGTH, Outcome, Work, frame
+from abreast_server.workers.messages import LENGTH, Outcome, Pieces, Work, frame
 
 _LONG_BODY = 32 << 10
 _FIRST_READ = 64 << 10
@@ -46,8 +47,9 @@ class Channel:
         sizes = list(map(len, work.bodies))
         if _LONG_BODY * len(sizes) < sum(sizes) <= len(self._tray):
             self._tray.seek(0)
-            for body in work.bodies:
-                self._tray.write(body)
+            for body in cast(list[bytes | Pieces], work.bodies):
+                for piece in body.pieces if isinstance(body, Pieces) else [body]:
+                    self._tray.write(piece)
             work = msgspec.structs.replace(work, bodies=[], on_tray=sizes)
         return _decode_outcome(await self.exchange(work))
 

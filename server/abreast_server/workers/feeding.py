@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from typing import cast
 
 from abreast_server.blobs import BlobStore
 from abreast_server.metrics import SUBMITTED, Metrics
@@ -116,7 +117,7 @@ class Feeder:
         if batch.progress is not None:
             return await line.run(Work(first.id, batch.lane.target, [], [], abandoned=batch.abandoned))
         codecs, bodies = [each.codec for each in batch.tickets], [each.body for each in batch.tickets]
-        work = Work(first.id, batch.lane.target, codecs, bodies, first.suspect)
+        work = Work(first.id, batch.lane.target, codecs, cast("list[bytes]", bodies), first.suspect)
         if first.culprits is not None:
             work.culprits = {place: (code, self._stopped(code)) for place, code in first.culprits.items()}
         while (outcome := await line.run(work)).needs and self._blobs is not None:

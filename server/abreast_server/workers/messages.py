@@ -54,13 +54,26 @@ class Hello(msgspec.Struct):
     gpus: int = 0  # on its machine
 
 
+class Pieces:
+    """A body as it arrived. Joining a long one would be one more copy of it."""
+
+    def __init__(self, pieces: list[bytes], size: int) -> None:
+        self.pieces, self.size = pieces, size
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.pieces)
+
+
 class Work(msgspec.Struct, array_like=True):
     """A new batch, or the next slice of the paused one that has this id."""
 
     id: int
     target: str
     codecs: list[str]
-    bodies: list[bytes]
+    bodies: list[bytes]  # a sender may put Pieces here
     suspect: bool = False  # pause before the first example, if there are several
     # If set, each slice is one example, and those at these places fail unrun, with this code and message.
     culprits: dict[int, tuple[str, str]] | None = None
@@ -86,4 +99,5 @@ def frame(message: msgspec.Struct) -> bytearray:
     return buffer
 
 
-_encoder = msgspec.msgpack.Encoder()
+_encoder = msgspec.msgpack.Encoder(enc_hook=bytes)
+encode = _encoder.encode
