@@ -106,7 +106,7 @@ class AsyncClient:
         if not isinstance(inputs, AsyncIterable):
             return AsyncJob(await _off_loop(self._client.submit, fn, inputs, progress=progress))
         stream = Stream()
-        job = await _off_loop(self._client._start, fn, stream, progress, None)
+        job = await _off_loop(self._client._start, fn, stream, progress, False)
         _feeders.add(feeder := asyncio.create_task(_feed(inputs, stream)))
         feeder.add_done_callback(_feeders.discard)
         return AsyncJob(job)

@@ -52,7 +52,8 @@ class Client:
     def submit(self, fn: Function, inputs: Any, *, progress: bool | None = None) -> Job:
         """Starts running `fn` on each example of `inputs`."""
         listed = isinstance(fn, str) and isinstance(inputs, list | tuple)
-        return self._start(fn, source_of(inputs), progress, holds_a_tensor(inputs) if listed else None)
+        tensors = listed and holds_a_tensor(inputs, at_a_glance=True)
+        return self._start(fn, source_of(inputs), progress, tensors)
 
     def call(self, fn: Function, example: Any) -> Any:
         """Runs one example, and returns its result or raises its error."""
@@ -75,7 +76,7 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, fn: Function, source: Source, progress: bool | None, tensors: bool | None) -> Job:
+    def _start(self, fn: Function, source: Source, progress: bool | None, tensors: bool) -> Job:
         try:
             return Job(self._target(fn, tensors), source, ProgressBar(source.total, progress))
         except BaseException:
@@ -86,11 +87,11 @@ class Client:
         if isinstance(fn, Handle):
             return fn._calls
         if not isinstance(fn, str):
-            return Calls(self._target(fn, None))
+            return Calls(self._target(fn, False))
         key = fn, holds_a_tensor([example])
         return self._named_calls.get(key) or self._named_calls.setdefault(key, Calls(self._target(*key)))
 
-    def _target(self, fn: Function, tensors: bool | None) -> Target:
+    def _target(self, fn: Function, tensors: bool) -> Target:
         if isinstance(fn, Handle):
             return fn._calls.target
         if self._closed:

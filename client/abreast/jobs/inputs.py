@@ -17,6 +17,7 @@ from abreast.wire.nests import PLAIN
 
 CHUNK_BYTES = 8 << 20
 _MOST_ALIKE = 64
+_NUMBER_BYTES = 32  # of a Python number in a list
 _OVER_SEQUENCES = {type(iter([])), type(iter(())), type(iter(range(0)))}
 
 # A chunk waits for an iterator to fill it, in spells that grow with its size, while examples keep coming.
@@ -251,7 +252,7 @@ def _size(value: Any) -> int:
         return int(value.numel() * value.element_size())
     if isinstance(value, (tuple, list)):
         numbers = type(value) is list and {*map(type, value[:1] + value[-1:])} <= {int, float}
-        return 8 * len(value) if numbers else sum(map(_size, value))
+        return _NUMBER_BYTES * len(value) if numbers else sum(map(_size, value))
     if isinstance(value, (str, bytes, bytearray)):
         return len(value)
     if isinstance(value, dict):

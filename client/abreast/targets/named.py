@@ -21,11 +21,11 @@ def route_to(name: str) -> str:
 
 
 class ServedFunction(Target):
-    """`tensors` says whether results are tensors. With None, they are once an example has held one."""
+    """Results are tensors from the start if `tensors` says so, or else once an example has held one."""
 
     concurrency = 3
 
-    def __init__(self, connection: Connection, name: str, tensors: bool | None) -> None:
+    def __init__(self, connection: Connection, name: str, tensors: bool) -> None:
         self._connection = connection
         self._route = route_to(name)
         self._tensors = tensors
@@ -37,7 +37,7 @@ class ServedFunction(Target):
         else:
             with collector_paused():
                 parts, order = wire.pack_sorted(examples)
-        if self._tensors is None and holds_a_tensor(_one_of_each(parts, examples, order)):
+        if not self._tensors and holds_a_tensor(_one_of_each(parts, examples, order)):
             self._tensors = True
         replies = self._connection.run(self._route, parts, stop)
         with collector_paused():

@@ -107,15 +107,18 @@ def leaf_count(layout: Layout) -> int:
     return 1 if layout is None else sum(map(leaf_count, layout.children))
 
 
-def holds_a_tensor(values: Sequence[Any]) -> bool:
-    """Whether any of the nests does. One level at a time, since that runs in C."""
-    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
-    for _ in range(_DEEPEST_LIST if tensor else 0):
+def holds_a_tensor(values: Sequence[Any], at_a_glance: bool = False) -> bool:
+    """Whether any of the nests does. A glance passes over lists that begin with a plain value."""
+    if (tensor := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+        return False
+    for _ in range(_DEEPEST_LIST):  # one level at a time, since that runs in C
         kinds = set(map(type, values))
-        if tensor and any(issubclass(kind, tensor) for kind in kinds):
+        if any(issubclass(kind, tensor) for kind in kinds):
             return True
         if not (nests := {kind for kind in kinds if issubclass(kind, tuple | list | Mapping)}):
             break
+        if at_a_glance and list in nests:
+            values = [each for each in values if not (type(each) is list and each and type(each[0]) in PLAIN)]
         mappings = {kind for kind in nests if issubclass(kind, Mapping)}
         distinct = {id(each): each for each in values if type(each) in nests}.values()
         children = [each.values() if type(each) in mappings else each for each in distinct]
