@@ -1,31 +1,15 @@
 """Attention on packed examples, each of which sees only its own positions."""
 
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from abreast_engine.planning.segments import Layout, Segments
 from abreast_engine.programs.graph import Graph, Step
 from abreast_engine.programs.sizes import is_symbolic
 from abreast_engine.torch_private.cuda import variable_length_attention
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _CUDA_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-@dataclass(frozen=True)
-class Segments:
-    """How a packed dim is made up: for each group, its number of examples and their length."""
-
-    groups: Sequence[tuple[int, int]]
-    device: torch.device
-
-    @functools.cached_property
-    def offsets(self) -> Tensor:
-        lengths = [length for count, length in self.groups for _ in range(count)]
-        return torch.tensor([0, *lengths]).cumsum(0).to(self.device, torch.int32)
 
 
 def is_plain_self_attention(step: Step) -> bool:
@@ -46,11 +30,13 @@ class PackedAttention:
         self._order = [graph.inputs.index(value) for value in step.inputs]
         self._options = {name: step.named(name) for name in ("is_causal", "scale", "enable_gqa")}
         query, key, _ = step.args[:3]
+        self._length = query.shape[2]
         self._has_kernel = (
             query.dtype in _CUDA_DTYPES and query.shape[3] % 8 == 0 and query.shape == key.shape
         )
 
-    def __call__(self, segments: Segments, *inputs: Tensor) -> list[Tensor]:
+    def __call__(self, layout: Layout, *inputs: Tensor) -> list[Tensor]:
+        segments = layout[self._length]
         rows = [inputs[position][0].transpose(0, 1) for position in self._order]  # [T, H, E]
         if self._has_kernel and rows[0].is_cuda and len(segments.groups) > 1:
             longest = max(length for _, length in segments.groups)
@@ -61,16 +47,6 @@ class PackedAttention:
         return [out.transpose(0, 1)[None]]
 
     def _by_group(self, segments: Segments, rows: list[Tensor]) -> Tensor:
-        start, outs = 0, []
-        for count, length in segments.groups:
-            group = [_as_batch(x, start, count, length) for x in rows]
-            outs.append(_ATTENTION(*group, **self._options).transpose(1, 2).flatten(0, 1))
-            start += count * length
+        groups = zip(*[segments.by_group(x.transpose(0, 1), 1) for x in rows], strict=True)  # [B, H, L, E]
+        outs = [_ATTENTION(*group, **self._options).transpose(1, 2).flatten(0, 1) for group in groups]
         return torch.cat(outs) if len(outs) > 1 else outs[0]
-
-
-def _as_batch(x: Tensor, start: int, count: int, length: int) -> Tensor:
-    """[T, H, E] -> [B, H, L, E] for one group, in a single view: there may be hundreds of groups."""
-    row, head, element = x.stride()
-    shape, offset = (count, x.shape[1], length, x.shape[2]), x.storage_offset() + start * row
-    return x.as_strided(shape, (length * row, head, row, element), offset)

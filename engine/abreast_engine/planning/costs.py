@@ -1,15 +1,17 @@
 """What one example of a given size costs a batch, in memory and in time."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 
-from abreast_engine.programs.graph import Graph, Sizes, Step
-from abreast_engine.programs.sizes import Size, evaluate
+from abreast_engine.programs.graph import Graph, Step
+from abreast_engine.programs.sizes import Size, is_symbolic
 
 aten = torch.ops.aten
+
+_Terms = dict[tuple[Size, ...], int]  # the fixed factor of each product of varying sizes
 
 _CPU_BUFFER_BYTES = 4 * 2**20  # stays in cache, and the allocator reuses it without asking the system
 _GPU_BUFFER_BYTES = 256 * 2**20
@@ -21,21 +23,24 @@ _PER_SMALL_PRODUCT = 4
 class Costs:
     def __init__(self, graph: Graph, device: torch.device) -> None:
         values = [*graph.inputs, *(value for step in graph.steps for value in step.outputs)]
-        self._buffers = {(*value.shape, value.dtype.itemsize) for value in values}
-        self._efforts = Counter(_effort_of(step) for step in graph.steps if step.outputs and not step.is_view)
+        self.sizes = list(dict.fromkeys(size for x in values for size in x.shape if is_symbolic(size)))
+        self._buffers = _terms(((*value.shape, value.dtype.itemsize) for value in values), max)
+        self._efforts = _terms(
+            (_effort_of(each) for each in graph.steps if each.outputs and not each.is_view), sum
+        )
         # Each batch reads all the weights, so a model with more of them needs larger batches to pay for that.
         weight_bytes = sum(value.constant.nbytes for value in graph.constants if value.constant is not None)
         self._budget = max(
             _CPU_BUFFER_BYTES if device.type == "cpu" else _GPU_BUFFER_BYTES, weight_bytes // 8
         )
 
-    def share(self, sizes: Sizes) -> float:
+    def share(self, lengths: Mapping[Size, int]) -> float:
         """Of a batch, going by its largest buffer."""
-        return max(1, *(_product(factors, sizes) for factors in self._buffers)) / self._budget
+        return max([1, *_evaluated(self._buffers, lengths)]) / self._budget
 
-    def effort(self, sizes: Sizes) -> int:
+    def effort(self, lengths: Mapping[Size, int]) -> int:
         """Roughly in proportion to time, which attention makes grow faster than length."""
-        return 1 + sum(count * _product(factors, sizes) for factors, count in self._efforts.items())
+        return 1 + sum(_evaluated(self._efforts, lengths))
 
 
 def _effort_of(step: Step) -> tuple[Size, ...]:
@@ -51,5 +56,13 @@ def _effort_of(step: Step) -> tuple[Size, ...]:
     return (*shape, _PER_ELEMENT)
 
 
-def _product(factors: Sequence[Size], sizes: Sizes) -> int:
-    return math.prod([evaluate(factor, sizes) for factor in factors])
+def _terms(products: Iterable[tuple[Size, ...]], combine: Callable[[list[int]], int]) -> _Terms:
+    fixed = defaultdict(list)
+    for factors in products:
+        number = math.prod(factor for factor in factors if isinstance(factor, int))
+        fixed[tuple(filter(is_symbolic, factors))].append(number)
+    return {sizes: combine(numbers) for sizes, numbers in fixed.items()}
+
+
+def _evaluated(terms: _Terms, lengths: Mapping[Size, int]) -> list[int]:
+    return [math.prod(map(lengths.__getitem__, sizes), start=number) for sizes, number in terms.items()]

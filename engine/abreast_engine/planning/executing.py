@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,10 +57,7 @@ class Executor:
         self._staging = None if device.type == "cpu" else Staging(device)
         self._forms: dict[Hashable, Form | None] = {}
         self._first_sizes: Sizes | None = None
-        # Other sizes are compiled in until they change. Those of integer tensors are most often lengths.
-        self._varying: set[Symbol] = {
-            symbol for value in graph.inputs if value.dtype is torch.int64 for symbol in value.symbols
-        }
+        self._varying: set[Symbol] = set()  # other sizes are compiled in until they change
         self._checked: set[tuple[bool, bool]] = set()
         for step in self._graph.steps:
             if step.op is size_of:
@@ -82,6 +80,9 @@ class Executor:
             return
         first = self._first_sizes = self._first_sizes or work[0][1].sizes
         changed = {symbol for _, form in work for symbol in first if form.sizes[symbol] != first[symbol]}
+        for value in self._graph.inputs:
+            if value.dtype is torch.int64 and value.symbols:  # its largest size is most often a length
+                changed.add(max(value.symbols, key=lambda symbol: (first[symbol], symbol.index)))
         if self.pipeline is None or not changed <= self._varying:
             self._varying |= changed
             self._checked.clear()
@@ -111,24 +112,30 @@ class Executor:
             for (block, form), xs in zip(batch, inputs, strict=True)
             if form.fit
         ]
-        results = self.pipeline.run(groups)
+        members, results = zip(*self.pipeline.run(groups), strict=True)
         case = len(groups) > 1, groups[0].count > 1
         if case not in self._checked:
-            if not all(self._agrees(groups[end], batch[end][1], results[end], end) for end in (0, -1)):
+            ends = {end: members[end][end] for end in (0, -1)}
+            if not all(self._agrees(groups[i], batch[i][1], results[end], end) for end, i in ends.items()):
                 self._give_up("its compiled form gave another result than the program alone")
                 return self.run_batch(batch)
             self._checked.add(case)
-        if self._staging and from_host:
-            results = _together(self._staging.download, results)
-        for (block, _), outputs in zip(batch, results, strict=True):
-            holds = outputs[-1].numpy(force=True) if self._has_conditions else None
-            done = Block(block.rows, outputs if holds is None else outputs[:-1])
-            if holds is None or holds.all():
-                outcomes.done.append(done)
-            else:
-                outcomes.missed.append(block[~holds])
-                outcomes.done += [done[holds]] if holds.any() else []
+        moved = _together(self._staging.download, results) if self._staging and from_host else results
+        for indices, outputs in zip(members, moved, strict=True):
+            self._sort_out([batch[index][0] for index in indices], outputs, outcomes)
         return outcomes
+
+    def _sort_out(self, blocks: list[Block], outputs: Sequence[Tensor], outcomes: Outcomes) -> None:
+        """The last output of a program with conditions says which examples kept to its path."""
+        rows = np.concatenate([block.rows for block in blocks]) if len(blocks) > 1 else blocks[0].rows
+        holds = outputs[-1].numpy(force=True) if self._has_conditions else None
+        done = Block(rows, outputs if holds is None else outputs[:-1])
+        if holds is None or holds.all():
+            outcomes.done.append(done)
+            return
+        each = np.split(~holds, np.cumsum(list(map(len, blocks)))[:-1])
+        outcomes.missed += [block[missed] for block, missed in zip(blocks, each, strict=True) if missed.any()]
+        outcomes.done += [done[holds]] if holds.any() else []
 
     def run_alone(self, block: Block, form: Form, outcomes: Outcomes) -> None:
         try:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from abreast_engine.errors import UNKNOWN_LINE
 from abreast_engine.planning.executing import Executor
-from abreast_engine.planning.staging import Mode
 from abreast_engine.planning.tiers import Tiers
 from abreast_engine.programs.capture import Path
 from abreast_engine.programs.graph import Step
@@ -56,9 +55,12 @@ def _executor(executor: Executor) -> Iterator[str]:
         yield f"replayed under eager vmap: {executor.problem}" if executor.problem else "not compiled yet"
         return
     stages = executor.pipeline.stages
-    for mode in Mode:
-        if steps := [step for stage in stages if stage.mode is mode for step in stage.part.steps]:
-            yield f"{mode.value}: {_summary(steps)}"
+    ways = ["packed by example" if stage.segmented else stage.mode.value for stage in stages]
+    for way in dict.fromkeys(ways):
+        steps = [
+            step for stage, its in zip(stages, ways, strict=True) if its == way for step in stage.part.steps
+        ]
+        yield f"{way}: {_summary(steps)}"
     problems = dict.fromkeys((stage.problem, _summary(stage.part.steps)) for stage in stages if stage.problem)
     for problem, steps_run in problems:
         yield f"under eager vmap ({problem}): {steps_run}"

@@ -3,26 +3,27 @@
 import functools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from abreast_engine.planning.attention import Segments
 from abreast_engine.planning.choosing import Contest
 from abreast_engine.planning.costs import Costs
 from abreast_engine.planning.cpu.lanes import lane_count, side_by_side
 from abreast_engine.planning.gpu.graphs import cuda_graph_recorder
+from abreast_engine.planning.segmented import Segmented
+from abreast_engine.planning.segments import Layout
 from abreast_engine.planning.simplifying import simplified
 from abreast_engine.planning.stages import Stage
 from abreast_engine.planning.staging import Mode, ragged_dim, split_into_parts
 from abreast_engine.planning.tracing import BATCH, with_shapes
+from abreast_engine.planning.values import Values
 from abreast_engine.planning.weights import with_tuned_weights
-from abreast_engine.programs.agreement import precision_of
-from abreast_engine.programs.graph import Graph, Shapes, Sizes, Value
+from abreast_engine.programs.agreement import agree, precision_of
+from abreast_engine.programs.graph import Graph, Shapes, Sizes
 from abreast_engine.programs.sizes import Size, Symbol, evaluate
 
-_LEAST_FOR_LANES = 0.05  # of a full batch
+_LEAST_FOR_LANES = 2 * 10**7  # effort for each group; with less, lanes queue for the interpreter's lock
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,10 @@ class Group:
     inputs: Sequence[Tensor]
 
 
+# Some of the groups, by index, and their examples' outputs stacked in that order.
+Piece = tuple[Sequence[int], Sequence[Tensor]]
+
+
 class Pipeline:
     def __init__(self, graph: Graph, sizes: Sizes, varying: Collection[Symbol], device: torch.device) -> None:
         graph = with_tuned_weights(simplified(with_shapes(graph, sizes, varying, device), device))
@@ -57,6 +62,7 @@ class Pipeline:
         guards = dict.fromkeys([*graph.guards, *(guard for stage in self.stages for guard in stage.guards)])
         self._signature = Graph(graph.inputs, [], [], list(guards))
         self._contest, self._is_settled = Contest(holds_others=True), True
+        self._verified: set[Stage] = set()
         self._costs = Costs(graph, device)
         last_use = {
             value: stage for stage in self.stages for value in stage.inputs if value not in graph.outputs
@@ -67,62 +73,70 @@ class Pipeline:
         sizes = self._signature.bind(shapes)
         if sizes is None:
             return None
-        lengths = {size: evaluate(size, sizes) for size in self._totals}
-        return Fit(sizes, lengths, self._costs.share(sizes), self._costs.effort(sizes))
+        lengths = {size: evaluate(size, sizes) for size in self._costs.sizes}
+        return Fit(sizes, lengths, self._costs.share(lengths), self._costs.effort(lengths))
 
     @property
     def lanes(self) -> int:
         """How many full batches of mixed lengths it can run side by side."""
         return lane_count() if self._device.type == "cpu" else 1
 
-    def run(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
-        """Each group's outputs. They may be views of inputs, of constants or of other groups' outputs."""
-        if len(groups) == 1 or sum(group.count * group.fit.cost for group in groups) < _LEAST_FOR_LANES:
-            return self._run_stages(groups)
+    def run(self, groups: Sequence[Group]) -> list[Piece]:
+        """The outputs may be views of inputs, of constants or of other pieces' outputs."""
+        run, every = functools.partial(self._run_stages, groups), range(len(groups))
         efforts = [group.count * group.fit.effort for group in groups]
         total = sum(efforts)
-        if not 1 < self.lanes <= total / max(efforts):
-            return self._run_stages(groups)
-        ways: list[Callable[..., Any]] = [
-            functools.partial(side_by_side, self._run_stages, costs=efforts),
-            self._run_stages,
-        ]
+        if total < _LEAST_FOR_LANES * len(groups) or not 1 < self.lanes <= total / max(efforts):
+            return run(every)
         self._is_settled &= self._contest.is_decided(total)
-        results: list[Sequence[Tensor]] = self._contest.run(ways, total, groups)
-        return results
+        pieces: list[Piece] = self._contest.run(
+            [lambda: side_by_side(run, efforts), lambda: run(every)], total
+        )
+        return pieces
 
-    def _run_stages(self, groups: Sequence[Group]) -> list[Sequence[Tensor]]:
-        values = _Values(groups, self._dims, self._shared)
+    def _run_stages(self, all_groups: Sequence[Group], chosen: Sequence[int]) -> list[Piece]:
+        groups = [all_groups[index] for index in chosen]
+        counts = [group.count for group in groups]
+        layout = Layout(counts, [group.fit.lengths for group in groups], self._device)
+        values = Values(layout, self._dims, self._shared)
         for position, value in enumerate(self._inputs):
             values.parts[value] = [group.inputs[position] for group in groups]
-        totals = {BATCH: sum(group.count for group in groups)}
-        for size, symbol in self._totals.items():
-            totals[symbol] = sum(group.count * group.fit.lengths[size] for group in groups)
-        sizes = [{**group.fit.sizes, BATCH: group.count} for group in groups]
-
-        @functools.cache
-        def segments(size: Size) -> Segments:
-            return Segments([(group.count, group.fit.lengths[size]) for group in groups], self._device)
-
+        totals = {BATCH: sum(counts)} | {symbol: layout[size].total for size, symbol in self._totals.items()}
         for stage in self.stages:
-            if stage.mode is Mode.GROUPED:
-                results = list(map(stage.run, sizes, *map(values.by_group, stage.inputs)))
-                values.parts.update(zip(stage.outputs, zip(*results, strict=True), strict=True))
+            if (segmented := stage.segmented) and segmented.suits(layout):
+                self._run_segmented(stage, segmented, groups, values)
+            elif stage.mode in (Mode.GROUPED, Mode.SHARED):
+                _run_by_group(stage, groups, values)
             else:
-                layout = segments(stage.inputs[0].shape[2]) if stage.mode is Mode.ATTENTION else totals
-                outputs = stage.run(layout, *map(values.whole, stage.inputs))
+                sizes = layout if stage.mode is Mode.ATTENTION else totals
+                outputs = stage.run(sizes, *map(values.whole, stage.inputs))
                 values.wholes.update(zip(stage.outputs, outputs, strict=True))
             for value in self._spent[stage]:
-                values.parts.pop(value, None)
-                values.wholes.pop(value, None)
+                values.forget(value)
+        if not any(value.symbols for value in self._outputs):
+            return [(chosen, list(map(values.whole, self._outputs)))]
         columns = [values.stacked(value) for value in self._outputs]
-        return [[column[index] for column in columns] for index in range(len(groups))]
+        return [([index], [column[place] for column in columns]) for place, index in enumerate(chosen)]
+
+    def _run_segmented(
+        self, stage: Stage, segmented: Segmented, groups: Sequence[Group], values: Values
+    ) -> None:
+        """The first time, it is compared with a run by groups."""
+        outputs = segmented(values.layout, *map(values.whole, stage.inputs))
+        if stage in self._verified:
+            values.wholes.update(zip(stage.outputs, outputs, strict=True))
+            return
+        _run_by_group(stage, groups, values)
+        if agree(outputs, list(map(values.whole, stage.outputs)), self.precision):
+            self._verified.add(stage)
+        else:
+            stage.segmented = None
 
     def for_one_group(self, fit: Fit, count: int) -> Callable[..., Sequence[Tensor]]:
         """Takes a group's inputs to outputs that own their memory, with as little Python as can be."""
         stage = self.stages[0] if len(self.stages) == 1 else None
         if stage is None or stage.mode is not Mode.DENSE or not set(self._outputs) <= set(stage.outputs):
-            return lambda *inputs: list(map(_copy, self.run([Group(fit, count, inputs)])[0]))
+            return lambda *inputs: list(map(_copy, self.run([Group(fit, count, inputs)])[0][1]))
         run, sizes = stage.run, {BATCH: count}
         given = [self._inputs.index(value) for value in stage.inputs]
         taken = [
@@ -154,42 +168,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class _Values:
-    """A value is held whole, or as one tensor per group, or both.
-
-    Whole, a ragged value has its examples end to end along its ragged dim, and any other has them along a new
-    first dim. By group, the examples are along a new first dim, unless the group shares the value.
-    """
-
-    def __init__(self, groups: Sequence[Group], dims: dict[Value, int], shared: Collection[Value]) -> None:
-        self.groups, self.dims, self.shared = groups, dims, shared
-        self.wholes: dict[Value, Tensor] = {}
-        self.parts: dict[Value, Sequence[Tensor]] = {}
-
-    def whole(self, value: Value) -> Tensor:
-        if value not in self.wholes:
-            parts, dim = self.stacked(value), self.dims.get(value)
-            if dim is not None:  # [B, ..., L, ...] -> [..., B * L, ...]
-                parts = [part.movedim(0, dim).flatten(dim, dim + 1) for part in parts]
-            self.wholes[value] = torch.cat(list(parts), dim or 0) if len(parts) > 1 else parts[0]
-        return self.wholes[value]
-
-    def by_group(self, value: Value) -> Sequence[Tensor]:
-        if value not in self.parts:
-            whole, dim = self.wholes[value], self.dims.get(value)
-            if dim is None:
-                self.parts[value] = whole.split_with_sizes([group.count for group in self.groups])
-            else:
-                shapes = [(group.count, group.fit.lengths[value.shape[dim]]) for group in self.groups]
-                pieces = whole.split_with_sizes([count * length for count, length in shapes], dim)
-                self.parts[value] = [
-                    piece.unflatten(dim, shape).movedim(dim, 0)
-                    for piece, shape in zip(pieces, shapes, strict=True)
-                ]
-        return self.parts[value]
-
-    def stacked(self, value: Value) -> Sequence[Tensor]:
-        if value.constant is None and value not in self.shared:
-            return self.by_group(value)
-        parts = self.parts[value] if value.constant is None else [value.constant] * len(self.groups)
-        return [part.expand(group.count, *part.shape) for part, group in zip(parts, self.groups, strict=True)]
+def _run_by_group(stage: Stage, groups: Sequence[Group], values: Values) -> None:
+    sizes = [{**group.fit.sizes, BATCH: group.count} for group in groups]
+    results = list(map(stage.run, sizes, *map(values.by_group, stage.inputs)))
+    values.parts.update(zip(stage.outputs, zip(*results, strict=True), strict=True))

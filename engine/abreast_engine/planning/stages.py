@@ -1,14 +1,16 @@
 """One part of a plan, turned into code that takes a batch."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from abreast_engine.errors import first_line
 from abreast_engine.planning.attention import PackedAttention
 from abreast_engine.planning.cpu.tuning import TunedStage
 from abreast_engine.planning.gpu.graphs import GpuStage, Record
+from abreast_engine.planning.segmented import Segmented
 from abreast_engine.planning.simplifying import producers, simplified
 from abreast_engine.planning.staging import Mode, Part
 from abreast_engine.planning.tracing import BATCH, batched, under_vmap
@@ -16,6 +18,10 @@ from abreast_engine.programs.codegen import Compiled, compile_graph
 from abreast_engine.programs.graph import Graph, Sizes, Step, Value, map_leaves
 from abreast_engine.programs.indices import sparing_the_gpu
 from abreast_engine.programs.sizes import Size, Symbol, Term, is_symbolic
+
+_REMEMBERED_BYTES = 16 * 2**20
+_LARGEST_REMEMBERED = _REMEMBERED_BYTES // 64
+_TENSOR_BYTES = 512  # besides its elements
 
 
 class Stage:
@@ -35,10 +41,16 @@ class Stage:
         self.problem: str | None = None  # why it runs under eager vmap
         self.tuned: TunedStage | GpuStage | None = None
         self.owns = [False] * len(self.outputs)  # whether each output is sure to have memory of its own
+        self.segmented: Segmented | None = None
         self.run: Compiled
         if part.mode is Mode.ATTENTION:
             self.run = PackedAttention(part.graph)
             return
+        if part.mode is Mode.SHARED:
+            self.run = _Remembered(part.graph, device)
+            return
+        if part.mode is Mode.GROUPED:
+            self.segmented = Segmented.of(part.graph)
         try:
             if part.mode is Mode.PACKED:
                 graph = _on_totals(part.graph, totals)
@@ -58,6 +70,24 @@ class Stage:
         else:
             rows = next(iter(graph.symbols), None) if part.mode is Mode.PACKED else BATCH
             self.run = self.tuned = GpuStage(graph, device, rows, record)
+
+
+class _Remembered:
+    """A stage without inputs, such as one that makes positions or a mask."""
+
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._run, self._symbols = sparing_the_gpu()(compile_graph(graph, device)), graph.symbols
+        self._kept: dict[tuple[int, ...], Sequence[Tensor]] = {}
+        self._room = _REMEMBERED_BYTES
+
+    def __call__(self, sizes: Sizes) -> Sequence[Tensor]:
+        key = tuple([sizes[symbol] for symbol in self._symbols])
+        if (outputs := self._kept.get(key)) is None:
+            outputs = self._run(sizes)
+            size = sum(x.nbytes + _TENSOR_BYTES for x in outputs) + _TENSOR_BYTES
+            if size <= min(self._room, _LARGEST_REMEMBERED):
+                self._kept[key], self._room = outputs, self._room - size
+        return outputs
 
 
 def _owned_outputs(graph: Graph) -> list[bool]:

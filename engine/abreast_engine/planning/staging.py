@@ -17,13 +17,14 @@ _COSTLY = {
     aten.linear.default, aten.matmul.default, aten.mm.default, aten.embedding.default,
     aten.layer_norm.default, aten.native_layer_norm.default,
 }  # fmt: skip
-_TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)
+TAKE_A_SHAPE = (aten.reshape.default, aten.expand.default)
 
 
 class Mode(enum.Enum):
     PACKED = "packed"  # once, on the examples concatenated along their ragged dim
     ATTENTION = "packed attention"  # each example's positions attend to each other alone
     GROUPED = "per group"  # batched, once for each set of examples whose shapes are equal
+    SHARED = "per length"  # it depends on sizes alone, so its results are kept for later batches
     DENSE = "batched"  # once: nothing in it is ragged
 
 
@@ -53,13 +54,14 @@ def split_into_parts(graph: Graph) -> tuple[list[Part], set[Value]]:
         elif is_plain_self_attention(step):
             modes[step] = Mode.ATTENTION
             packed.update(step.outputs)
-        elif _can_pack(step) and (step.op in _COSTLY or not packed.isdisjoint(operands)):
+        elif can_pack(step) and (step.op in _COSTLY or not packed.isdisjoint(operands)):
             modes[step] = Mode.PACKED
             packed.update(step.outputs)
+        elif shared.issuperset(operands) and not step.is_random:
+            modes[step] = Mode.SHARED
+            shared.update(step.outputs)
         else:
             modes[step] = Mode.GROUPED
-            if shared.issuperset(operands) and not step.is_random:
-                shared.update(step.outputs)
     runs = _schedule(graph, modes)
     needed, parts = set(graph.outputs), []
     for mode, steps in reversed(runs):
@@ -86,13 +88,13 @@ def _schedule(graph: Graph, modes: dict[Step, Mode]) -> list[tuple[Mode, list[St
     return runs
 
 
-def _can_pack(step: Step) -> bool:
+def can_pack(step: Step) -> bool:
     known = ENTRIES.get(step.op)
     dims = {ragged_dim(value) for value in step.outputs}
     if known is None or known.positions is None or len(dims) != 1 or (dim := dims.pop()) is None:
         return False
     out = step.outputs[0]
-    if step.op not in _TAKE_A_SHAPE and any(map(is_symbolic, step.arguments)):
+    if step.op not in TAKE_A_SHAPE and any(map(is_symbolic, step.arguments)):
         return False
     lined_up = known.positions(dim, out, *step.args, **step.kwargs)
     if lined_up is None:

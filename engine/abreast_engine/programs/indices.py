@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 # By name: whether negative indices count from the end. Each takes (self, dim, index, ...).
-_ALONG_A_DIM = {"index_fill": True} | dict.fromkeys(
+ALONG_A_DIM = {"index_fill": True} | dict.fromkeys(
     (
         "gather",
         "scatter",
@@ -41,9 +41,9 @@ def with_indices(op: Op, args: Any, change: Callable[[Any, Any, bool], Any]) -> 
         return (args[0], change(args[1], _elements(args[0].shape), True), *args[2:])
     if name in ("embedding", "_embedding_bag", "_embedding_bag_forward_only"):
         return (args[0], change(args[1], args[0].shape[0], False), *args[2:])
-    if name in _ALONG_A_DIM:
+    if name in ALONG_A_DIM:
         size = args[0].shape[args[1]] if args[0].ndim else 1
-        return (*args[:2], change(args[2], size, _ALONG_A_DIM[name]), *args[3:])
+        return (*args[:2], change(args[2], size, ALONG_A_DIM[name]), *args[3:])
     if name in ("index", "index_put"):
         dim, indices = 0, []
         for index in args[1]:

@@ -22,7 +22,7 @@ def linear_call(x: Any, weight: Any, bias: Any) -> tuple[Any, tuple[Any, ...]]:
 
 
 def linear(weight: Tensor, bias: Tensor | None, activation: Activation, adds: bool) -> Callable[..., Tensor]:
-    """If `adds`, it takes a second operand. oneDNN's own sum is no faster, and slow to build for each size."""
+    """If `adds`, it takes a second operand. oneDNN's own sum is no faster, and is slow to build."""
     packed = _OPS._reorder_linear_weight(weight.contiguous(), 256)
     unary, (name, variant) = _OPS._linear_pointwise.default._op, activation
     if adds:

@@ -106,7 +106,9 @@ def test_batch_is_halved_when_memory_runs_out(monkeypatch):
 
 def test_pipeline_that_disagrees_with_its_program_is_dropped(monkeypatch):
     run = Pipeline.run
-    monkeypatch.setattr(Pipeline, "run", lambda *args: [[x + 1 for x in xs] for xs in run(*args)])
+    monkeypatch.setattr(
+        Pipeline, "run", lambda *args: [(groups, [x + 1 for x in xs]) for groups, xs in run(*args)]
+    )
     batched, xs = plan(lambda x: x.sin() * 17), torch.randn(4, 3)
     assert_same(batched(xs), xs.sin() * 17)
     assert "another result" in batched.explain()

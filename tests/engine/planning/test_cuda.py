@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.engine.planning import test_law
+from tests.engine.planning import test_law, test_segments
 from tests.oracle import assert_same, loop
 from torch import nn
 
@@ -20,6 +20,15 @@ def test_function_with_weights_on_the_host(name):
     for _ in range(4):
         assert_same(batched.map(examples, return_exceptions=True), loop(fn, examples))
     assert "another result" not in batched.explain()
+
+
+@pytest.mark.parametrize("name", test_segments.FUNCTIONS)
+def test_packed_by_example(name):
+    test_segments.check(test_segments.FUNCTIONS[name], test_segments.sequences(), "cuda")
+
+
+def test_bad_edge_fails_alone():
+    test_segments.check(test_segments.message_passing, test_segments.graphs(), "cuda")
 
 
 @pytest.mark.parametrize("tier", ["auto", "vmap", "loop"])

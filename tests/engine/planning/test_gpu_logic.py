@@ -45,7 +45,7 @@ def test_tensors_that_a_function_makes_or_closes_over_are_placed():
     graph, sizes = graph_of(fn, torch.randn(3, 4), META)
     pipeline = Pipeline(graph, sizes, sizes.keys(), META)
     groups = [Group(pipeline.fit(((n, 4),)), 2, [torch.empty(2, n, 4, device=META)]) for n in (3, 5)]
-    placed = [[(x.device, x.shape) for x in outputs] for outputs in pipeline.run(groups)]
+    placed = [[(x.device, x.shape) for x in outputs] for _, outputs in pipeline.run(groups)]
     assert placed == [[(META, (2, n, 4)), (META, (2, 2))] for n in (3, 5)]
 
 

@@ -34,6 +34,9 @@ STEPS = [
     lambda x, y: x - x.amax(1, keepdim=True),
     lambda x, y: x.softmax(0),
     lambda x, y: x.softmax(1),
+    lambda x, y: (x - x.mean()) / (y.var(0, correction=0) + 1),
+    lambda x, y: x + y[-1],
+    lambda x, y: F.conv1d(x.t(), torch.stack([W, V, W], 2), V[0], padding=1).t(),
     lambda x, y: x.cumsum(0),
     lambda x, y: x.sort(0).values,
     lambda x, y: x.flip(0),
@@ -66,7 +69,7 @@ STEPS = [
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(
     st.lists(st.integers(0, len(STEPS) - 1), min_size=2, max_size=6),
-    st.lists(st.integers(0, 9), min_size=3, max_size=8),
+    st.lists(st.integers(0, 9), min_size=3, max_size=14),
     st.booleans(),
 )
 def test_random_function_on_random_lengths(chain, lengths, pooled):

@@ -167,7 +167,9 @@ def _pulled_back(outputs, inputs):
     if not real or not wanted:
         return [torch.zeros(x.shape) for x in inputs]
     weights = [
-        (torch.arange(y.numel(), device=y.device).view(y.shape).cos() + y.detach().nan_to_num().tanh()).to(y.dtype)
+        (torch.arange(y.numel(), device=y.device).view(y.shape).cos() + y.detach().nan_to_num().tanh()).to(
+            y.dtype
+        )
         for y in real
     ]
     grads = iter(torch.autograd.grad(real, wanted, weights, allow_unused=True, materialize_grads=True))

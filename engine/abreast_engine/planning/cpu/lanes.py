@@ -14,7 +14,6 @@ import torch
 
 from abreast_engine.torch_private.tracing import replaying
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_LANES = 4  # more would queue for the interpreter's lock
@@ -26,27 +25,24 @@ def lane_count() -> int:
     return next(count for count in range(_MOST_LANES, 0, -1) if threads % count == 0)
 
 
-def side_by_side(
-    run: Callable[[list[Item]], Sequence[Result]], items: Sequence[Item], costs: Sequence[float]
-) -> list[Result]:
-    """`run` gives a result for each of its items. The lanes get items of about equal cost in all."""
+def side_by_side(run: Callable[[list[int]], list[Result]], costs: Sequence[float]) -> list[Result]:
+    """Calls `run` in each lane, with indices into `costs` that add up to about as much as the others'."""
     count = lane_count()
     lanes: list[list[int]] = [[] for _ in range(count)]
     loads = [0.0] * count
-    for index in sorted(range(len(items)), key=lambda index: -costs[index]):
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         lightest = loads.index(min(loads))
         lanes[lightest].append(index)
         loads[lightest] += costs[index]
 
-    def run_lane(indices: list[int]) -> dict[int, Result]:
+    def run_lane(indices: list[int]) -> list[Result]:
         with replaying():
-            return dict(zip(indices, run([items[index] for index in indices]), strict=True))
+            return run(indices)
 
     pool = _pool(count, torch.get_num_threads())
     futures = [pool.submit(run_lane, indices) for indices in lanes if indices]
     wait(futures)  # for all, even if one has failed
-    results = {index: result for future in futures for index, result in future.result().items()}
-    return [results[index] for index in range(len(items))]
+    return [result for future in futures for result in future.result()]
 
 
 @functools.lru_cache(maxsize=2)
