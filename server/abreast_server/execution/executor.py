@@ -120,14 +120,16 @@ class Executor:
             if work.culprits is not None:
                 size = min(count - done, 1)
             else:
-                size = count if count == len(work.bodies) else min(count - done, pace.slice_size)
+                size = count if count == len(work.bodies) else pace.next_slice(count - done)
             inputs, left = (left, []) if done + size == count else wire.cut(left, [size, count - done - size])
             if work.culprits and done in work.culprits:
                 inputs = [Failure(*work.culprits[done])]
             examples = wire.total(part for part in inputs if type(part) is not Failure)
-            began = pace.begin(examples)
+            if (threads := pace.threads_for(examples)) != torch.get_num_threads():
+                torch.set_num_threads(threads)
+            began = time.perf_counter()
             ran = target.run(inputs)
-            pace.record(examples, time.perf_counter() - began)
+            pace.record(examples, threads, time.perf_counter() - began)
             outcomes += ran
             errors = [part.code for part in ran if type(part) is Failure]
             outcome = Outcome([], examples, Counter(errors) if errors else {}, target.tier)
