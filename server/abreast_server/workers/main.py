@@ -23,7 +23,6 @@ from abreast_server.workers.messages import LENGTH, Assignment, Hello, Work, fra
 # Waking a sleeping core takes longer than a small batch does, and the next batch is often this near.
 _AWAKE_SECONDS = 0.0002
 _IDLE_MILLISECONDS = 1000
-_RELEASE_SECONDS = 2
 _SPARE_BYTES = 8 * LARGEST_BUDGET  # kept between releases: a batch's bodies are copied several times
 
 
@@ -53,7 +52,6 @@ def main(channel_fd: int, tray_fd: int, lifeline_fd: int) -> None:
     decode = msgspec.msgpack.Decoder(Work).decode
     arrivals = select.poll()
     arrivals.register(channel, select.POLLIN)
-    released = time.perf_counter()
     while True:
         work = decode(_read_message(incoming))
         if work.on_tray:
@@ -63,10 +61,8 @@ def main(channel_fd: int, tray_fd: int, lifeline_fd: int) -> None:
         awake_until = time.perf_counter() + _AWAKE_SECONDS
         while not arrivals.poll(0) and time.perf_counter() < awake_until:
             os.sched_yield()
-        # Batches of ever new sizes leave holes in the heap, so this is not only for idle times.
-        if not arrivals.poll(_IDLE_MILLISECONDS) or awake_until > released + _RELEASE_SECONDS:
+        if not arrivals.poll(_IDLE_MILLISECONDS):
             machine.release_free_memory()
-            released = awake_until
 
 
 def _limit_memory(assignment: Assignment) -> None:

@@ -94,6 +94,8 @@ def _environment(threads: int) -> dict[str, str]:
         "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "96",
         "LRU_CACHE_CAPACITY": "96",
         "MALLOC_ARENA_MAX": "1",  # else each thread keeps large buffers of its own
+        # These caches keep the scraps beside aligned buffers, so that freed tensors never join up again.
+        "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
         "PYTHONHASHSEED": "0",
     }
     return {**defaults, **inherited, "OMP_NUM_THREADS": str(threads)}
