@@ -8,7 +8,9 @@ from typing import Any
 _FEWEST_RUNS = 2  # the first run of a kernel often compiles it
 _MOST_RUNS = 9
 _ENOUGH_SECONDS = 0.01
-_HOPELESS = 3.0  # times slower than the best
+# Times slower than the best:
+_HOPELESS = 3.0
+_CLEARLY = 1.15  # in a long run, which is too costly to lose often
 
 _trials = itertools.count()
 
@@ -20,15 +22,20 @@ class Contest:
         self._holds_others = holds_others
         self.winners: dict[int, int] = {}
         self._times: dict[int, list[list[float]]] = {}  # seconds for a unit of work, by bucket and candidate
+        self._margins: dict[int, float] = {}  # by which long runs were won
 
     def is_decided(self, size: int) -> bool:
-        return size.bit_length() in self.winners
+        """A clear win holds for the next size up or down, and a very clear one for more."""
+        bucket = size.bit_length()
+        for other in () if bucket in self.winners else (bucket - 1, bucket + 1):
+            if self._margins.get(other, 1) > _CLEARLY:
+                self.winners[bucket], self._margins[bucket] = self.winners[other], self._margins[other] ** 0.5
+        return bucket in self.winners
 
     def run(self, candidates: Sequence[Callable[..., Any]], size: int, *args: Any) -> Any:
         bucket = size.bit_length()
-        winner = self.winners.get(bucket)
-        if winner is not None:
-            return candidates[winner](*args)
+        if bucket in self.winners or self.is_decided(size):
+            return candidates[self.winners[bucket]](*args)
         times = self._times.setdefault(bucket, [[] for _ in candidates])
         turn = min(_contenders(times, size), key=lambda index: len(times[index]), default=0)
         trial, start = next(_trials), time.perf_counter()
@@ -38,16 +45,24 @@ class Contest:
             return result  # slowed by contests within it
         times[turn].append(seconds / size)
         if not _contenders(times, size):
-            self.winners[bucket] = min(range(len(times)), key=lambda index: min(times[index]))
+            (best, self.winners[bucket]), *rest = sorted(
+                (min(runs), index) for index, runs in enumerate(times)
+            )
+            if rest and _is_long(best * size):
+                self._margins[bucket] = rest[0][0] / best
         return result
+
+
+def _is_long(seconds: float) -> bool:
+    return seconds * _MOST_RUNS >= _ENOUGH_SECONDS
 
 
 def _contenders(times: list[list[float]], size: int) -> list[int]:
     """Those that have not yet been timed enough. Short runs are the noisiest, and the cheapest to repeat."""
     best = min((min(runs) for runs in times if runs), default=0.0)
-    wanted = _MOST_RUNS if best * size * _MOST_RUNS < _ENOUGH_SECONDS else _FEWEST_RUNS + 1
+    wanted, hopeless = (_FEWEST_RUNS + 1, _CLEARLY**3) if _is_long(best * size) else (_MOST_RUNS, _HOPELESS)
     return [
         index
         for index, runs in enumerate(times)
-        if len(runs) < _FEWEST_RUNS or (len(runs) < wanted and min(runs) < _HOPELESS * best)
+        if len(runs) < _FEWEST_RUNS or (len(runs) < wanted and min(runs) < hopeless * best)
     ]
