@@ -132,6 +132,15 @@ def test_a_reused_buffer_is_copied_inside_any_nest(box):
     assert job.result() == [-n for n in range(1, 101)]
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize("tag", [(), ("text",)], ids=["by columns", "one by one"])
+def test_a_sparse_example_fails_no_dense_one_of_its_shape(tag):
+    xs = torch.randn(12, 2, 2)
+    forms = itertools.cycle([torch.clone, torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
+    examples = [(next(forms)(x), *tag) for x in xs]
+    assert_same(submit(lambda x, *_: x.to_dense() * 2, examples).result(), list(2 * xs))
+
+
 def test_a_dataset_ends_at_its_length():
     class Squares(torch.utils.data.Dataset):
         def __len__(self):

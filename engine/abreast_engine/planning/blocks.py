@@ -1,5 +1,6 @@
 """Examples of equal shapes, stacked, with their places in the caller's list."""
 
+import contextlib
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -17,8 +18,10 @@ from abreast_engine.programs.capture import device_of
 
 Rows = NDArray[np.intp]
 ARRAYS = (Tensor, np.ndarray)
-_TRAITS = ("shape", "dtype", "device")
-_FORM = operator.attrgetter(*_TRAITS)
+_ARRAY_TRAITS = ("shape", "dtype")
+_TENSOR_TRAITS = (*_ARRAY_TRAITS, "device", "layout")
+_ARRAY_FORM, _TENSOR_FORM = operator.attrgetter(*_ARRAY_TRAITS), operator.attrgetter(*_TENSOR_TRAITS)
+_DTYPE = operator.attrgetter("dtype")
 
 
 @dataclass(eq=False, slots=True)
@@ -56,19 +59,35 @@ def block_of(part: Part, rows: Rows, first: int = 0) -> Block:
 
 def form_of(leaves: Sequence[Any]) -> Hashable:
     """Equal for examples whose leaves can be stacked."""
-    return tuple([_FORM(leaf) if isinstance(leaf, ARRAYS) else None for leaf in leaves])
+    return tuple([_form(leaf) for leaf in leaves if isinstance(leaf, ARRAYS)])
+
+
+def _form(leaf: Any) -> Any:
+    return _TENSOR_FORM(leaf) if isinstance(leaf, Tensor) else _ARRAY_FORM(leaf)
 
 
 def groups_by_form(columns: Sequence[Sequence[Any]], count: int) -> list[Sequence[int]]:
     """The rows that can be stacked together, given a column of one type for each leaf."""
     arrays = [column for column in columns if isinstance(column[0], ARRAYS)]
-    traits = [list(map(operator.attrgetter(name), column)) for column in arrays for name in _TRAITS]
+    traits = [
+        list(map(operator.attrgetter(name), column))
+        for column in arrays
+        for name in (_TENSOR_TRAITS if isinstance(column[0], Tensor) else _ARRAY_TRAITS)
+    ]
     if not (varying := [trait for trait in traits if trait.count(trait[0]) < count]):
         return [range(count)]
     groups: dict[Hashable, list[int]] = defaultdict(list)
     for row, form in enumerate(zip(*varying, strict=True)):
         groups[form].append(row)
     return list(groups.values())
+
+
+def stack_if_alike(columns: Sequence[Sequence[Any]], count: int) -> Block | None:
+    """For columns of tensors. Torch checks their shapes and devices far more quickly than Python can."""
+    if all(isinstance(column[0], Tensor) and len(set(map(_DTYPE, column))) == 1 for column in columns):
+        with contextlib.suppress(RuntimeError, nests.Opaque):
+            return stack(range(count), columns)
+    return None
 
 
 def stack(rows: Sequence[int], columns: Sequence[Sequence[Any]]) -> Block:
@@ -79,8 +98,9 @@ def stack(rows: Sequence[int], columns: Sequence[Sequence[Any]]) -> Block:
 
 def _stack_column(column: Sequence[Any]) -> Tensor:
     if isinstance(column[0], Tensor):
+        nests.as_tensor(column[0])  # torch cannot stack every layout
         with torch.no_grad():
-            return nests.as_tensor(torch.stack(list(column)))
+            return nests.as_tensor(torch.stack(tuple(column)))
     if isinstance(column[0], np.ndarray):
         return nests.as_tensor(np.array(column, column[0].dtype))
     try:

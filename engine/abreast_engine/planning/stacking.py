@@ -10,12 +10,21 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from abreast_engine.planning.blocks import ARRAYS, Block, form_of, groups_by_form, merged, stack, unstacked
+from abreast_engine.planning.blocks import (
+    ARRAYS,
+    Block,
+    form_of,
+    groups_by_form,
+    merged,
+    stack,
+    stack_if_alike,
+    unstacked,
+)
 from abreast_engine.planning.eager import Results
 from abreast_engine.programs import nests
 from abreast_engine.programs.standins import StandIns
 
-_Alike = tuple[nests.Outline, Sequence[int], Sequence[Sequence[Any]]]  # rows, and a column for each leaf
+_Columns = Sequence[Sequence[Any]]  # for each leaf, that leaf of every example
 _NOT_A_NEST = (nests.Opaque, RuntimeError)  # a nested tensor has no shape, and a cycle no end
 _pausing = threading.RLock()
 
@@ -51,11 +60,10 @@ class Listed:
         self.blocks: dict[nests.Outline, list[Block]] = defaultdict(list)
         self.unstackable: list[int] = []
         with _collector_paused():
-            for outline, rows, columns in self._by_columns() or self._one_by_one():
-                try:
-                    self.blocks[outline].append(stack(rows, columns))
-                except nests.Opaque:
-                    self.unstackable += rows
+            if found := self._columns():
+                self._gather_columns(*found)
+            else:
+                self._gather_one_by_one()
 
     def arguments(self, row: int) -> Any:
         return nests.arguments_of(self._examples[row])
@@ -66,19 +74,26 @@ class Listed:
             nests.flatten(self.arguments(row), leaves)
         return leaves
 
-    def _by_columns(self) -> list[_Alike] | None:
-        """The usual case, of one outline. It takes little or no Python for each example."""
+    def _columns(self) -> tuple[nests.Outline, _Columns] | None:
+        """The usual case, of one outline, takes little or no Python for each example."""
         with contextlib.suppress(*_NOT_A_NEST):
-            if (columns := nests.columns_of(self._examples)) is None:
-                return None
-            outline = nests.flatten(self.arguments(0), [])
-            groups = groups_by_form(columns, self.size)
-            if len(groups) == 1:
-                return [(outline, groups[0], columns)]
-            return [(outline, rows, [[each[row] for row in rows] for each in columns]) for rows in groups]
+            if (columns := nests.columns_of(self._examples)) is not None:
+                return nests.flatten(self.arguments(0), []), columns
         return None
 
-    def _one_by_one(self) -> list[_Alike]:
+    def _gather_columns(self, outline: nests.Outline, columns: _Columns) -> None:
+        if (block := stack_if_alike(columns, self.size)) is not None:
+            return self.blocks[outline].append(block)
+        try:
+            groups = groups_by_form(columns, self.size)
+        except _NOT_A_NEST:
+            return self._gather_one_by_one()
+        for rows in groups:
+            own = columns if len(groups) == 1 else [[column[row] for row in rows] for column in columns]
+            self._add(outline, rows, own)
+        return None
+
+    def _gather_one_by_one(self) -> None:
         members: dict[tuple[nests.Outline, Hashable], dict[int, list[Any]]] = defaultdict(dict)
         for row, arguments in enumerate(map(nests.arguments_of, self._examples)):
             leaves: list[Any] = []
@@ -86,7 +101,14 @@ class Listed:
                 members[nests.flatten(arguments, leaves), form_of(leaves)][row] = leaves
             except _NOT_A_NEST:
                 self.unstackable.append(row)
-        return [(key[0], list(rows), list(zip(*rows.values(), strict=True))) for key, rows in members.items()]
+        for (outline, _), rows in members.items():
+            self._add(outline, list(rows), list(zip(*rows.values(), strict=True)))
+
+    def _add(self, outline: nests.Outline, rows: Sequence[int], columns: _Columns) -> None:
+        try:
+            self.blocks[outline].append(stack(rows, columns))
+        except nests.Opaque:
+            self.unstackable += rows
 
 
 class Stacked:

@@ -99,7 +99,6 @@ def test_batch_innermost_layout_keeps_the_law():
         assert all(result.is_contiguous() for result in batched(xs))
 
 
-@pytest.mark.usefixtures("last_candidate_wins")
 def test_lanes_keep_the_law_and_the_thread_count(monkeypatch):
     monkeypatch.setattr(pipeline, "_LEAST_FOR_LANES", 0)
     table, linear, before = torch.randn(9, 8), nn.Linear(8, 8), torch.get_num_threads()
