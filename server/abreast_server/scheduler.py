@@ -1,4 +1,4 @@
-"""Decides what a free worker runs next. It never waits for a batch to fill, and knows no I/O.
+"""Decides what a free worker runs next. A request that finds it idle never waits. It knows no I/O.
 
 Requests wait in lanes, oldest first. Each function has one lane for single examples and one for bulk, and the
 lane that has had the least time goes next. So a flood in one lane delays another by one batch.
@@ -24,6 +24,8 @@ MOST_PAUSED = 8  # at one worker, which holds each one's examples and results
 LINGER_SECONDS = 0.002
 _LONG_TURN_SECONDS = 10 * LINGER_SECONDS
 _LINGER_PRICE = 4  # a worker's idle time costs a lane more than its work does
+_REGROUP_AFTER = 40  # lingers, so that a wait in vain costs little
+_MANY_MORE = 4
 _LANES_KEPT = 1024
 _PURGE_SECONDS = 0.1
 
@@ -155,6 +157,14 @@ class Scheduler:
         rivals += [(each.served, each.lane.last_turn) for each in paused]
         served, turn = min(rivals, default=(0.0, 0.0))
         return served > lane.served and turn > max(_LONG_TURN_SECONDS, 4 * lane.last_turn)
+
+    def should_regroup(self, batch: Batch, paused: list[Batch]) -> bool:
+        """Whether to let the many callers of a long batch, who have just been answered, come back together.
+
+        Otherwise the first of them would get a batch to itself each time, which is a costly way to run it.
+        """
+        is_long = batch.lane.last_turn > _REGROUP_AFTER * LINGER_SECONDS
+        return is_long and not paused and _MANY_MORE * (self.requests + 1) <= len(batch.tickets)
 
     def lingered(self, lane: Lane, since: float) -> None:
         lane.served += _LINGER_PRICE * (self._clock() - since)

@@ -163,3 +163,19 @@ def test_callers_who_wait_for_each_reply_get_their_share_beside_a_slow_function(
     assert turns == pytest.approx(100, abs=2)
     bench.spend(batch, 0.2)
     assert not bench.scheduler.should_linger(batch.lane, bench.paused)
+
+
+@pytest.mark.parametrize(
+    ("callers", "seconds", "queued", "waits"),
+    [(32, 0.2, 0, True), (1, 0.2, 0, False), (32, 0.001, 0, False), (32, 0.2, 30, False)],
+    ids=["many after a long batch", "a lone caller", "a quick batch", "a full batch is waiting"],
+)
+def test_callers_are_let_come_back_together_only_where_it_pays(callers, seconds, queued, waits):
+    bench = Bench()
+    for _ in range(callers):
+        bench.add("f", b"x")
+    batch = bench.take()
+    for _ in range(queued):
+        bench.add("f")
+    bench.spend(batch, seconds)
+    assert bench.scheduler.should_regroup(batch, bench.paused) is waits

@@ -81,6 +81,8 @@ class Feeder:
                     self._deliver(batch, outcome, waited, seconds)
                 if outcome.progress is None and self.scheduler.should_linger(batch.lane, paused):
                     await self._linger(batch.lane)
+                elif self.scheduler.should_regroup(batch, paused):
+                    await asyncio.sleep(LINGER_SECONDS)
         finally:
             alarm.stop()
             self.scheduler.put_back_paused(paused)
