@@ -155,6 +155,14 @@ def test_killing_a_node_during_jobs_loses_nothing(cluster):
     assert not list(cluster.servers_disk.parent.glob(f"{spared}/abreast-*"))
 
 
+def test_requests_wait_while_the_only_worker_moves_to_another_node(cluster):
+    cluster.start_node("d", cpus=2)
+    with cluster.serve(cluster.app, "--device", "cpu", "--workers", 1) as server:
+        (doomed,) = workers(cluster)
+        kill_family(cluster.nodes[doomed])
+        assert f'"NODE": "{doomed}"' not in server.call("where", seconds=0).json()["result"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

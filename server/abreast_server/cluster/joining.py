@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -40,6 +41,10 @@ async def joined(address: str, settings: Settings) -> AsyncIterator[None]:
             f"cannot join the Ray cluster at {address}: {cause}\n"
             "This machine must be one of its nodes: see `ray start --address`."
         ) from None
+    with contextlib.suppress(
+        ValueError, TypeError
+    ):  # only the main thread may, and only for Python's handler
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # Ray's prints a crash report
     try:
         yield
     finally:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 from typing import Any
 
@@ -12,6 +13,8 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from abreast_server.cluster.joining import NAMESPACE
 from abreast_server.workers.interface import WorkerLost
 from abreast_server.workers.messages import Outcome, Work, encode
+
+log = logging.getLogger("abreast")
 
 _PIECE_BYTES = 16 << 20
 _PING_SECONDS = 0.5
@@ -55,6 +58,8 @@ class ActorLine:
         except (RayError, ValueError) as error:  # a ValueError is for a name that is gone
             self.cut_off = not isinstance(error, OutOfMemoryError | RayTaskError)
             self.last_error = str(error)
+            if not self.cut_off:  # such as a node's full disk
+                log.error("a Ray actor has failed: %s", error)
             raise WorkerLost from error
         finally:
             if watching:

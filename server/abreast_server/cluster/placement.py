@@ -21,6 +21,7 @@ from abreast_server.settings import Settings
 from abreast_server.workers.assigning import assignment_for
 from abreast_server.workers.interface import WorkerLost
 from abreast_server.workers.messages import AppSource, Assignment, Hello
+from abreast_server.workers.pool import CutOff
 
 log = logging.getLogger("abreast")
 
@@ -90,7 +91,7 @@ class RayWorker:
                 "start", version("abreast"), assignment, self._package, watched=False
             )
         except WorkerLost:
-            return Hello(error=f"Ray cannot run a worker's actor: {self.line.last_error}")
+            raise CutOff(f"Ray cannot run a worker's actor: {self.line.last_error}") from None
         if hello is None:
             raise WorkerLost
         return msgspec.msgpack.decode(hello, type=Hello)

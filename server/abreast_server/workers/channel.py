@@ -58,15 +58,17 @@ class Channel:
 
     async def exchange(self, message: msgspec.Struct) -> memoryview:
         """The answer's bytes, which the next exchange may overwrite."""
-        try:
-            await self._loop.sock_sendall(self._socket, frame(message))
-        except OSError:
-            raise WorkerLost from None
         self._answer = self._loop.create_future()
         if not self._listening:
             self._listening = True
             self._loop.add_reader(self._socket, self._read)
-        return await self._answer
+        try:
+            await self._loop.sock_sendall(self._socket, frame(message))
+            return await self._answer
+        except OSError:
+            raise WorkerLost from None
+        finally:
+            self._answer.cancel()
 
     def release(self) -> None:
         if self._listening:

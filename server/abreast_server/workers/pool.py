@@ -15,12 +15,16 @@ from abreast_server.workers.messages import AppSource, FunctionInfo
 
 log = logging.getLogger("abreast")
 
-_LONGEST_PAUSE = 30.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 SHUTTING_DOWN = error_reply("unavailable", "the server is shutting down")
 
 
 class StartError(RuntimeError):
     """A worker could not start. The message may hold the app's traceback, so it is not for callers."""
+
+
+class CutOff(StartError):
+    """The worker's actor died, or its node did, as it was starting."""
 
 
 class Startup:
@@ -80,21 +84,23 @@ class Pool(abc.ABC):
         self._supervisors += [asyncio.create_task(self._supervise(index)) for index in indices]
 
     async def _supervise(self, index: int) -> None:
-        pause = 1.0
+        pause = _FIRST_PAUSE
         while True:
             worker = self._placement.worker(self._app, index)
             try:
                 await self._greet(worker)
-                pause = 1.0
+                pause = _FIRST_PAUSE
                 log.warning("replacing %s worker %d: %s", self.name, index, await self._keep_busy(worker))
                 continue
             except Exception as error:
                 if self.startup.settled.is_set() or self._is_wanted():  # else the start-up fails with it
                     log.error("%s worker %d cannot run: %s", self.name, index, error)
+                # A replacement may be put on a node that is not yet known to be lost.
+                moving = isinstance(error, CutOff) and pause == _FIRST_PAUSE and self.startup.settled.is_set()
                 self._settle(str(error) if isinstance(error, StartError) else repr(error))
             finally:
                 await worker.stop()
-            if not self.alive:
+            if not (self.alive or moving):
                 self._refuse_all(error_reply("unavailable", "no worker can start: see the log"))
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LONGEST_PAUSE)
