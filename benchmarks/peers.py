@@ -3,12 +3,12 @@
 import contextlib
 import json
 import os
-import socket
+import signal
 import sys
 import tempfile
 
 import httpx
-from tests.servers import ROOT, running, serve, wait_until
+from tests.servers import ROOT, free_port, kill_family, running, serve, signal_family, wait_until
 
 from benchmarks.loading import call, request_bodies
 
@@ -35,21 +35,34 @@ def start(name, *workloads, flags=()):
         else:
             peer = PEERS[name]
             python = sys.executable if peer["kind"] == "fastapi" else PYTHON
-            env |= {"PEER": json.dumps(peer), "PORT": _free_port(), "OMP_NUM_THREADS": str(peer["threads"])}
+            env |= {
+                "PEER": json.dumps(peer),
+                "PORT": str(free_port()),
+                "OMP_NUM_THREADS": str(peer["threads"]),
+            }
             env["PATH"] = os.pathsep.join([os.path.dirname(python), os.environ["PATH"]])
             started = running([python, "-m", "benchmarks.apps.peer"], "", **env)
         server = stack.enter_context(started)
+        if name != ABREAST:  # LitServe's workers would outlive it
+            stack.callback(kill_family, server.process.pid)
         for workload in workloads:
             wait_until(lambda workload=workload: _answers(server, workload))
         yield server
+
+
+@contextlib.contextmanager
+def frozen(servers):
+    """An idle peer may poll, which takes a tenth of a core from the server that is being timed."""
+    for server in servers:
+        signal_family(server.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for server in servers:
+            signal_family(server.process.pid, signal.SIGCONT)
 
 
 def _answers(server, workload):
     assert server.process.poll() is None, server.log()
     with contextlib.suppress(httpx.TransportError):
         return call(server, workload, request_bodies(workload)[0]).is_success
-
-
-def _free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])

@@ -55,7 +55,8 @@ def compare(title, scenario, seconds, rounds):
 
         def measure(name, seconds):
             run = functools.partial(load, servers[name], connections=scenario.connections, seconds=seconds)
-            return [figures[scenario.figure] for figures in threads.map(run, scenario.workloads)]
+            with peers.frozen([server for other, server in servers.items() if other not in (name, ABREAST)]):
+                return [figures[scenario.figure] for figures in threads.map(run, scenario.workloads)]
 
         def turn(name):
             runs[name].append(measure(name, seconds))

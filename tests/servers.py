@@ -52,10 +52,14 @@ def family(pid):
     return pids
 
 
-def kill_family(pid):
+def signal_family(pid, number):
     for each in family(pid):
         with contextlib.suppress(ProcessLookupError):
-            os.kill(each, signal.SIGKILL)
+            os.kill(each, number)
+
+
+def kill_family(pid):
+    signal_family(pid, signal.SIGKILL)
 
 
 def free_port():
