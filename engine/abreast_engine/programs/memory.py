@@ -75,6 +75,14 @@ def _is_reshape(view: Tensor, base: Tensor) -> bool:
     return bool(same_elements and view.is_contiguous() and base.is_contiguous())
 
 
+def _moves_nothing(x: Tensor, shape: Any, strides: Any, offset: Any = None) -> bool:
+    """The stride of a dim of size 1 only marks a layout."""
+    alike = offset is None and list(shape) == list(x.shape)
+    return alike and all(
+        new == old or size == 1 for size, new, old in zip(shape, strides, x.stride(), strict=True)
+    )
+
+
 class Memory:
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
@@ -89,6 +97,8 @@ class Memory:
     def apply(self, op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
         if op is aten.as_strided.default and _is_reshape(self._ops.infer(op, args, kwargs), args[0]):
             op, args, kwargs = aten.view.default, args[:2], {}  # autograd does this after a write to a view
+        if op is aten.as_strided_.default and is_fake(args[0]) and _moves_nothing(*args):
+            return self._ops.infer(op, args, kwargs)  # global pooling does this to a channels-last image
         if op.overloadpacket in _RAW_STORAGE:
             raise CaptureError(f"it reads or resizes raw storage ({op}) at {user_line()}")
         if targets := facts_of(op).targets(args, kwargs):
