@@ -8,7 +8,7 @@ from typing import Any
 
 from abreast.budget import Budget
 from abreast.errors import AbreastError
-from abreast.jobs.inputs import fitted
+from abreast.jobs.inputs import CHUNK_BYTES, fitted
 from abreast.jobs.pipeline import FIRST_CHUNK, LARGEST_CHUNK
 from abreast.targets import Target
 
@@ -66,7 +66,7 @@ class Calls:
                     self._free_turns += 1
                     return
                 calls = [self._waiting.popleft() for _ in range(min(len(self._waiting), self._budget.size))]
-                count = len(fitted([example for example, _ in calls]))
+                count = len(fitted([example for example, _ in calls], CHUNK_BYTES))
                 self._waiting.extendleft(reversed(calls[count:]))
             if wanted := [call for call in calls[:count] if not call[1].cancelled()]:
                 began = time.monotonic()

@@ -17,6 +17,7 @@ from abreast import Client, submit
 from abreast.jobs.inputs import CHUNK_BYTES, source_of
 from abreast.jobs.pipeline import CHUNKS_AHEAD, LARGEST_CHUNK
 from abreast.targets.local import LocalPlan
+from abreast_engine import Plan
 
 weight = torch.randn(6, 3)
 
@@ -169,7 +170,7 @@ def test_zip_gives_every_example_before_its_own_error():
 )
 def test_a_chunk_stays_small_when_the_examples_grow(container):
     source = source_of(container([b"."] * 100 + [bytes(CHUNK_BYTES)] * 900))
-    chunks = list(itertools.takewhile(len, map(source.take, itertools.repeat(LARGEST_CHUNK))))
+    chunks = list(itertools.takewhile(len, (source.take(LARGEST_CHUNK, CHUNK_BYTES) for _ in range(1001))))
     assert sum(map(len, chunks)) == 1000
     assert max(sum(map(len, chunk)) for chunk in chunks) <= 65 * CHUNK_BYTES
 
@@ -236,6 +237,23 @@ def test_a_loop_that_stops_on_its_data_gets_large_chunks_where_they_are_cheap(mo
     xs = torch.tensor([100.0, 300, 900, 2700]).repeat(30) + torch.rand(120)
     assert_same(submit(fn, xs, tier="vmap").result(), loop(fn, xs))
     assert sizes[:2] == [4, second_chunk]
+
+
+def test_a_sweep_gets_large_chunks_though_its_first_examples_stop_at_once(monkeypatch):
+    sizes, run = [], LocalPlan.run
+    monkeypatch.setattr(LocalPlan, "run", lambda *given: sizes.append(len(given[1])) or run(*given))
+    xs = torch.cat([torch.zeros(4), torch.tensor([100.0, 300]).repeat(200)])
+    assert_same(submit(halvings, xs).result(), loop(halvings, xs))
+    assert sizes == [4, 32, 368]
+
+
+@pytest.mark.parametrize("container", [torch.clone, torch.Tensor.tolist], ids=["tensor", "lists"])
+def test_a_sweep_is_not_cut_by_the_size_of_its_parameters(monkeypatch, container):
+    sizes, run = [], Plan.map
+    monkeypatch.setattr(Plan, "map", lambda *given, **how: sizes.append(len(given[1])) or run(*given, **how))
+    xs = torch.tensor([[1.0], [3]]).repeat(45_000, 3)
+    submit(lambda x: halvings(torch.as_tensor(x[0]))[0], container(xs), tier="vmap").result()
+    assert max(sizes) == len(xs) - 4
 
 
 def test_no_inputs_and_progress(capsys):

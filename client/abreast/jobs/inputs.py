@@ -29,8 +29,8 @@ _SPELL_PER_EXAMPLE = 2e-6
 class Source(Protocol):
     total: int | None
 
-    def take(self, most: int) -> Sized:
-        """The next examples: at least one, or none at the end."""
+    def take(self, most: int, room: int) -> Sized:
+        """The next examples, of about `room` bytes at most: at least one, or none at the end."""
 
     def close(self) -> None: ...
 
@@ -94,8 +94,8 @@ class _Slices:
         self._examples = examples
         self._start = 0
 
-    def take(self, most: int) -> Sequence[Any]:
-        chunk = fitted(self._examples[self._start : self._start + most])
+    def take(self, most: int, room: int) -> Sequence[Any]:
+        chunk = fitted(self._examples[self._start : self._start + most], room)
         self._start += len(chunk)
         return chunk
 
@@ -110,10 +110,10 @@ class _Stored:
         self._examples = examples
         self._ready: list[Any] = []
 
-    def take(self, most: int) -> Sequence[Any]:
+    def take(self, most: int, room: int) -> Sequence[Any]:
         with collector_paused():
             self._ready += itertools.islice(self._examples, max(most - len(self._ready), 0))
-        chunk = fitted(self._ready[:most])
+        chunk = fitted(self._ready[:most], room)
         del self._ready[: len(chunk)]
         return chunk
 
@@ -128,24 +128,26 @@ class Stream:
         self.total = total
         self._ready: deque[Any] = deque()
         self._changed = threading.Condition()
-        self._wanted = self._fitting = self._room = 1
+        self._wanted = self._wanted_bytes = self._example_bytes = 1
+        self._capacity = 1  # in examples
         self._unmeasured = 0
         self._ended = False
         self._error: BaseException | None = None
 
-    def take(self, most: int) -> Sequence[Any]:
+    def take(self, most: int, room: int) -> Sequence[Any]:
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._ended)
             if not self._ready:
                 if self._error:
                     raise self._error
                 return []
-            self._wanted, self._room = most, min(most, self._fitting)
+            self._wanted, self._wanted_bytes = most, room
+            self._resize()
             self._changed.notify_all()
-            spell = max(_SHORTEST_SPELL, self._room * _SPELL_PER_EXAMPLE)
+            spell = max(_SHORTEST_SPELL, self._capacity * _SPELL_PER_EXAMPLE)
             for _ in range(_SPELLS):
                 had = len(self._ready)
-                self._changed.wait_for(lambda: len(self._ready) >= self._room or self._ended, spell)
+                self._changed.wait_for(lambda: len(self._ready) >= self._capacity or self._ended, spell)
                 if len(self._ready) == had:
                     break
             self._changed.notify_all()
@@ -163,20 +165,20 @@ class Stream:
         if self._unmeasured:
             self._unmeasured -= 1
         else:
-            self._fitting = fitting(example)
-            self._room = min(self._wanted, self._fitting)
-            self._unmeasured = _taken_as_alike(self._fitting) - 1
+            self._example_bytes = _measure(example)
+            self._unmeasured = _taken_as_alike(CHUNK_BYTES // self._example_bytes) - 1
+            self._resize()
         self._ready.append(copy_of(example))  # an iterator may refill one buffer for every example
-        if 1 < len(self._ready) < self._room and not self._ended:
+        if 1 < len(self._ready) < self._capacity and not self._ended:
             return True
         with self._changed:
             self._changed.notify_all()
-            return len(self._ready) < self._room and not self._ended
+            return len(self._ready) < self._capacity and not self._ended
 
     def wait_for_room(self) -> bool:
         """False if no more examples are wanted."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._ready) < self._room or self._ended)
+            self._changed.wait_for(lambda: len(self._ready) < self._capacity or self._ended)
             return not self._ended
 
     def read(self, examples: Iterator[Any]) -> None:
@@ -187,6 +189,9 @@ class Stream:
         except BaseException as error:
             self.close(error)
         self.close()
+
+    def _resize(self) -> None:
+        self._capacity = min(self._wanted, max(self._wanted_bytes // self._example_bytes, 1))
 
 
 def copy_of(value: Any) -> Any:
@@ -218,16 +223,16 @@ def _is_record(value: Any) -> bool:
     return (declared or issubclass(kind, (SimpleNamespace, UserDict))) and hasattr(value, "__dict__")
 
 
-def fitting(example: Any, room: int = CHUNK_BYTES) -> int:
+def fitting(example: Any, room: int) -> int:
     """How many such examples fit in so many bytes."""
     return max(room // _measure(example), 1)
 
 
-def fitted(examples: Sequence[Any]) -> Sequence[Any]:
-    """As many of the first examples as fit in a chunk."""
+def fitted(examples: Sequence[Any], room: int) -> Sequence[Any]:
+    """As many of the first examples as fit in so many bytes."""
     if is_array(examples):
-        return examples[: fitting(examples[:1])]
-    room, end = CHUNK_BYTES, 0
+        return examples[: fitting(examples[:1], room)]
+    end = 0
     while end < len(examples) and room > 0:
         size = _measure(examples[end])
         alike = _taken_as_alike(room // size)

@@ -108,8 +108,8 @@ class Pipeline:
             with self._changed:
                 self._changed.wait_for(lambda: self._has_room() or self._error or self.cancelled())
             size = min(self._budget.size, self._results_fitting)
-            size = target.chunk_size(min(size, LARGEST_CHUNK) if self.bounded else size)
-            if self._error or self.cancelled() or not len(examples := self._source.take(size)):
+            size, room = target.chunk_size(min(size, LARGEST_CHUNK) if self.bounded else size)
+            if self._error or self.cancelled() or not len(examples := self._source.take(size, room)):
                 return False
             with self._changed:
                 self._ahead += 1

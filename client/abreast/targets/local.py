@@ -12,7 +12,8 @@ from abreast.targets import Target
 from abreast_engine.batching.events import watch
 from abreast_engine.planning.plan import Plan
 
-LARGEST_EAGER_CHUNK = 1 << 17
+_LARGEST_EAGER_CHUNK = 1 << 17
+_EAGER_CHUNK_BYTES = 8 * CHUNK_BYTES  # room for that many sets of a few dozen parameters
 _FIRST_CHUNK = 4
 _BRANCH = "bool()"
 _SAMPLE_ONE_IN = 256
@@ -33,8 +34,10 @@ class LocalPlan(Target):
         self._has_run = False
         self._eager_chunk: int | None = None
 
-    def chunk_size(self, budgeted: int) -> int:
-        return max(budgeted, self._eager_chunk or 0) if self._has_run else _FIRST_CHUNK
+    def chunk_size(self, budgeted: int) -> tuple[int, int]:
+        if self._eager_chunk and self._eager_chunk > budgeted:
+            return self._eager_chunk, _EAGER_CHUNK_BYTES
+        return budgeted if self._has_run else _FIRST_CHUNK, CHUNK_BYTES
 
     def run(self, examples: Sequence[Any], stop: threading.Event) -> list[Any]:
         size = len(examples)
@@ -48,17 +51,19 @@ class LocalPlan(Target):
         self._has_run = True
         causes = {event.cause for event in events}
         # Any other event costs time for each example, and would make a large chunk a long wait.
-        if self._plan.tier != "vmap" or causes - {_BRANCH}:
+        if self._plan.tier == "loop" or causes - {_BRANCH}:
             self._eager_chunk = None
         elif causes:
             self._eager_chunk = self._eager_chunk or self._fitting(examples)
         return outcomes
 
     def _fitting(self, examples: Sequence[Any]) -> int:
+        step = max(len(examples) // _MOST_SAMPLES, _SAMPLE_ONE_IN)
+        samples = list(map(copy_of, examples[::step]))  # outside the mode, which would count the slice
         with _LargestTensor() as seen:
-            for example in examples[:: max(len(examples) // _MOST_SAMPLES, _SAMPLE_ONE_IN)]:
-                self._plan.map([copy_of(example)], return_exceptions=True)  # alone, it is a direct call
-        return min(max(CHUNK_BYTES // seen.bytes, 1), LARGEST_EAGER_CHUNK)
+            for example in samples:
+                self._plan.map([example], return_exceptions=True)  # alone, it is a direct call
+        return min(max(CHUNK_BYTES // seen.bytes, 1), _LARGEST_EAGER_CHUNK)
 
 
 class _LargestTensor(TorchFunctionMode):

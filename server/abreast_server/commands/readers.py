@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from abreast.jobs.inputs import CHUNK_BYTES
 from abreast.wire import parts as wire
 from abreast.wire.parts import Failure, Part
 from abreast_server import json_text
@@ -57,7 +56,7 @@ class Reader:
     fingerprint: str  # changes if the examples do
     start = 0  # the next example; set it before the first `take` to skip some
 
-    def take(self, most: int) -> Chunk:
+    def take(self, most: int, room: int) -> Chunk:
         raise NotImplementedError
 
     def close(self) -> None:
@@ -83,9 +82,9 @@ def reader_for(path: Path, parameters: Parameters, own_files: list[Path]) -> Rea
 class _OneByOne(Reader):
     _left: Iterator[Any] | None = None
 
-    def take(self, most: int) -> Chunk:
+    def take(self, most: int, room: int) -> Chunk:
         self._left = self._left or itertools.islice(self._entries(), self.start, None)
-        places, examples, room = [], [], CHUNK_BYTES
+        places, examples = [], []
         for entry in itertools.islice(self._left, most):
             place, example, size = self._read(entry)
             places.append({"index": self.start, **place})
@@ -180,10 +179,11 @@ class _Columns(Reader):
             raise RunError(f"the first dim counts examples, so {path} cannot have the shapes {shapes}")
         self.total = self._count = shapes[0][0]
         self.fingerprint = _digest(path)
-        self._most = max(CHUNK_BYTES * self._count // path.stat().st_size, 1)
+        self._file_bytes = path.stat().st_size
 
-    def take(self, most: int) -> Chunk:
-        rows = range(self._count)[self.start : self.start + min(most, self._most)]
+    def take(self, most: int, room: int) -> Chunk:
+        fitting = max(room * self._count // self._file_bytes, 1)
+        rows = range(self._count)[self.start : self.start + min(most, fitting)]
         self.start += len(rows)
         stacked = _each(self._arguments, lambda column: column[rows.start : rows.stop])
         try:
