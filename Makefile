@@ -100,7 +100,7 @@ $(PEERS): $(READY) benchmarks/peers.txt
 
 build/base:
 	command -v debootstrap || { apt-get update && apt-get install -y debootstrap debian-archive-keyring; }
-	rm -rf $@.part
+	rm -rf $@.part && mkdir -p $@.part
 	debootstrap --force-check-gpg --variant=minbase bookworm $@.part
 	mv $@.part $@
 
