@@ -41,10 +41,7 @@ async def joined(address: str, settings: Settings) -> AsyncIterator[None]:
             f"cannot join the Ray cluster at {address}: {cause}\n"
             "This machine must be one of its nodes: see `ray start --address`."
         ) from None
-    with contextlib.suppress(
-        ValueError, TypeError
-    ):  # only the main thread may, and only for Python's handler
-        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGTERM))  # Ray's prints a crash report
+    _restore_sigterm()
     try:
         yield
     finally:
@@ -59,17 +56,18 @@ def _join(address: str, outcome: Future[None]) -> None:
             socket.create_connection((host, int(port)), _KNOCK_SECONDS).close()
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         local: dict[str, Any] = {"_node_ip_address": host} if is_loopback(host) else {}
-        ray.init(
-            address,
-            namespace=NAMESPACE,
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            **local,
-        )
+        ray.init(address, namespace=NAMESPACE, include_dashboard=False, logging_level=logging.ERROR, **local)
     except Exception as error:
         outcome.set_exception(error)
     else:
         outcome.set_result(None)
+
+
+def _restore_sigterm() -> None:
+    """Ray sets a handler behind Python's back, which prints a crash report."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _require_no_secret_argument(settings: Settings) -> None:

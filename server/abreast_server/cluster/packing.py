@@ -59,19 +59,12 @@ def unpack(package: Package, app: AppSource, folder: Path) -> tuple[AppSource, P
 
 
 def _files(root: Path) -> Iterator[Path]:
-    """Hidden files stay behind, since that is where keys are kept, and so do environments and bytecode."""
     for folder, folders, names in os.walk(root):
-        folders[:] = [
-            each
-            for each in folders
-            if not (
-                each.startswith(".") or each == "__pycache__" or Path(folder, each, "pyvenv.cfg").exists()
-            )
-        ]
-        for name in names:
-            if (
-                not name.startswith(".")
-                and (path := Path(folder, name)).is_file()
-                and os.access(path, os.R_OK)
-            ):
-                yield path
+        folders[:] = [each for each in folders if _travels(Path(folder, each))]
+        yield from (path for each in names if _travels(path := Path(folder, each)) and path.is_file())
+
+
+def _travels(path: Path) -> bool:
+    """Hidden files stay behind, since that is where keys are kept, and so do environments and bytecode."""
+    hidden = path.name.startswith(".") or path.name == "__pycache__"
+    return not hidden and os.access(path, os.R_OK) and not os.path.exists(path / "pyvenv.cfg")
