@@ -50,3 +50,6 @@ class Refusal(Exception):
 
     def reply(self) -> Reply:
         return error_reply(self.code, str(self))
+
+
+SHUTTING_DOWN = Refusal("unavailable", "the server is shutting down")

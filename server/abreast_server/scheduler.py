@@ -49,7 +49,7 @@ class Ticket:
     arrived: float = 0.0
     suspect: bool = False  # it was in a batch that lost its worker, so it runs alone
     culprits: dict[int, str] | None = None  # once it has lost one alone: error codes, by place of example
-    stranded: int = 0  # times that it was on a machine that stopped answering
+    stranded: int = 0  # times that it met a worker that was lost through no fault of its own
 
     def answer(self, reply: Reply) -> None:
         if not self.caller.done():

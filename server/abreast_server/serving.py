@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import multiprocessing
 import resource
 import socket
 from pathlib import Path
@@ -47,6 +48,7 @@ async def _run(app: AppSource | None, settings: Settings, listeners: list[socket
     server = _LoneFront(settings, *listeners) if len(listeners) == 1 else Supervisor(settings, listeners)
     print(f"Abreast is listening on {url}", flush=True)
     async with server.running(app):
+        _drain_when_orphaned(server)
         gc.freeze()  # or every full collection walks all that has been imported
         serving, starting = asyncio.create_task(server.serve()), asyncio.create_task(server.started())
         await asyncio.wait([serving, starting], return_when=asyncio.FIRST_COMPLETED)
@@ -57,6 +59,18 @@ async def _run(app: AppSource | None, settings: Settings, listeners: list[socket
         await serving
         if not starting.cancel():
             starting.result()
+
+
+def _drain_when_orphaned(server: "_LoneFront | Supervisor") -> None:
+    """With --reload the server is the child of a watcher, which cannot pass on a SIGKILL."""
+    if watcher := multiprocessing.parent_process():
+        loop = asyncio.get_running_loop()
+
+        def orphaned() -> None:
+            loop.remove_reader(watcher.sentinel)
+            server.drain()
+
+        loop.add_reader(watcher.sentinel, orphaned)
 
 
 class _LoneFront(Front):

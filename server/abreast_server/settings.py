@@ -13,7 +13,12 @@ LEAST_PROGRAM_BYTES = GIB  # torch needs most of this to start
 
 
 class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="ABREAST_", env_ignore_empty=True, hide_input_in_errors=True)
+    model_config = SettingsConfigDict(
+        env_prefix="ABREAST_",
+        env_ignore_empty=True,
+        hide_input_in_errors=True,
+        ser_json_inf_nan="constants",  # fronts get their settings as JSON
+    )
 
     host: str = Field(
         default="127.0.0.1", description="Address to listen on. Any but loopback needs an API key."

@@ -7,6 +7,7 @@ import re
 import shutil
 import signal
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -15,7 +16,7 @@ import torch
 from tests.oracle import assert_same, loop
 from tests.server.soak import APP, KINDS, MANNERS, soak
 from tests.server.test_workers import APPS, bulk
-from tests.servers import SERVE, children, environment, family, is_running, serve, wait_until
+from tests.servers import SERVE, children, environment, family, is_running, serve, signal_family, wait_until
 
 from abreast import submit
 
@@ -123,19 +124,22 @@ def test_a_port_that_fronts_share_is_not_shared_with_another_server(faulty):
 
 
 def test_sigterm_drains_every_front_and_leaves_no_process(faulty):
-    """The last to use this server."""
+    """The last to use this server. Every process gets the signal, as from systemd."""
     one, other = faulty.fronts
-    processes = family(faulty.process.pid)
+    processes, replaced = family(faulty.process.pid), faulty.log().count("replacing")
     with one.held_up("shift", number=0, order="dawdle") as threads:
         waiting = threads.submit(outcome, other, 1, "work")
         wait_until(lambda: waiting.done() or faulty.metric("abreast_queued_requests"))
-        faulty.process.terminate()
+        signal_family(faulty.process.pid, signal.SIGTERM)
     assert (waiting.result(), faulty.process.wait(30)) == ("ok", 0)
+    assert faulty.log().count("replacing") == replaced
     assert not any(map(is_running, processes))
 
 
 def test_a_free_worker_is_used_while_another_hangs_and_a_dead_front_ends_the_server():
-    with faulty_server("--workers", 2, "--threads", 1, "--drain-seconds", 0) as server:
+    with faulty_server(
+        "--workers", 2, "--threads", 1, "--drain-seconds", 0, "--run-seconds", "inf"
+    ) as server:
         one, other = server.fronts
         processes = family(server.process.pid)
         with one.held_up("shift", number=0, order="hang"):
@@ -162,6 +166,38 @@ def test_a_soak_through_three_fronts_in_which_a_worker_and_then_the_server_is_ki
         processes = family(server.process.pid)
         server.process.kill()
         wait_until(lambda: not any(map(is_running, processes)), 20)
+
+
+@pytest.mark.parametrize("fronts", [1, 2])
+def test_a_killed_watcher_leaves_no_server_and_what_outlasts_the_drain_gets_a_503(fronts):
+    with (
+        serve(APPS / "faulty.py", "--reload", "--fronts", fronts, "--drain-seconds", 0) as server,
+        ThreadPoolExecutor() as threads,
+    ):
+        processes = family(server.process.pid)
+        replies = [
+            threads.submit(server.call, "shift", {"connection": manner}, number=0, order="hang")
+            for manner in ("keep-alive", "close")
+        ]
+        server.wait_for_log("pausing")
+        time.sleep(0.1)  # for the other to arrive
+        server.process.kill()
+        assert [each.result().json()["error"]["code"] for each in replies] == ["unavailable"] * 2
+        wait_until(lambda: not any(map(is_running, processes)), 20)
+        assert "Traceback" not in server.log()
+
+
+def test_fronts_name_the_remedy_for_an_encrypted_key_once(tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    make = "openssl req -x509 -newkey ed25519 -passout pass:secret -subj /CN=test"
+    subprocess.run([*make.split(), "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    flags = ["--fronts", "2", "--ssl-certfile", certificate, "--ssl-keyfile", key]
+    command = [*SERVE, "--port", "0", *flags]
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=90)
+    assert (ended.returncode, ended.stderr.count("\n")) == (1, 1)
+    assert "set ABREAST_SSL_KEYFILE_PASSWORD" in ended.stderr
+    with serve(*flags, ABREAST_SSL_KEYFILE_PASSWORD="secret") as server:
+        assert httpx.get(f"{server.url}/health/ready", verify=False).is_success
 
 
 def test_reload_restarts_the_fronts_and_reports_an_app_that_cannot_load(tmp_path):

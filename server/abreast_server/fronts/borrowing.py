@@ -15,12 +15,13 @@ from abreast_server.blobs import BlobStore
 from abreast_server.fronts import messages
 from abreast_server.fronts.link import Link
 from abreast_server.metrics import Metrics
+from abreast_server.replies import SHUTTING_DOWN
 from abreast_server.scheduler import LINGER_SECONDS, Batch, Ticket
 from abreast_server.settings import Settings
 from abreast_server.workers.feeding import Feeder
 from abreast_server.workers.interface import Line
 from abreast_server.workers.placing import line_to
-from abreast_server.workers.pool import SHUTTING_DOWN, Startup
+from abreast_server.workers.pool import Startup
 
 # After another front's slow batch, a front may keep the worker for this share of that time. Otherwise its
 # quick calls would get one batch for each slow one.
@@ -53,18 +54,18 @@ class Borrower(Feeder):
         self._link = link
         self._by_id: dict[int, _Loan] = {}
         self._by_line: dict[Line, _Loan] = {}
-        self._wanting = self._stopping = False
+        self._wanting = False
 
     def start(self) -> None:
         """The supervisor starts the workers."""
 
     async def stop(self) -> None:
-        self._stopping = True
+        self.stopping = True
         feedings = [loan.feeding for loan in self._by_id.values()]
         for feeding in feedings:
             feeding.cancel()
         await asyncio.gather(*feedings, return_exceptions=True)
-        self.scheduler.answer_all(SHUTTING_DOWN)
+        self.scheduler.answer_all(SHUTTING_DOWN.reply())
 
     def add(self, target: str, ticket: Ticket) -> None:
         self.scheduler.add(target, ticket)
@@ -84,7 +85,7 @@ class Borrower(Feeder):
             case messages.Recall() if loan := self._by_id.get(message.worker):
                 loan.recalled = True
                 loan.changed()
-            case messages.Joined() if not self._stopping:
+            case messages.Joined() if not self.stopping:
                 line = line_to(message.actor or socket.recv_fds(self._link.parcels, 1, 2)[1])
                 loan = _Loan(message.worker, line, asyncio.create_task(self.feed(line)))
                 self._by_id[loan.id] = self._by_line[line] = loan
@@ -143,7 +144,7 @@ class Borrower(Feeder):
     def _wake(self) -> bool:
         if super()._wake():
             return True
-        if self.scheduler.has_queue and not (self._wanting or self._stopping):
+        if self.scheduler.has_queue and not (self._wanting or self.stopping):
             self._wanting = True
             self._link.send(messages.Want(self._pool))
         return False

@@ -59,13 +59,15 @@ class Lender(Pool):
                 self._tell_all(message)
         self._lend()
 
-    def forget(self, front: Link) -> None:
-        """A worker that it has not returned may be half way through a message."""
+    def forget(self, front: Link, fault: str | None) -> None:
+        """With a fault, a worker that it has not returned may be half way through a message."""
         self._wishes = [wish for wish in self._wishes if wish.front is not front]
         for loan in self._loans.values():
             if loan.holder is front:
-                self._metrics.restarts.labels(self.name, "").inc()
-                self._take_back(front, loan, messages.Return(self.name, loan.id, fault="its front has ended"))
+                if fault:
+                    self._metrics.restarts.labels(self.name, "").inc()
+                self._take_back(front, loan, messages.Return(self.name, loan.id, fault=fault))
+        self._lend()
 
     async def _use(self, worker: Worker) -> str:
         loan = _Loan(next(self._ids), asyncio.get_running_loop().create_future())

@@ -88,6 +88,7 @@ class SharingFront(Front):
                 self._link.send(messages.Up())
                 yield
             self._link.closed.remove_done_callback(_end_with_supervisor)
+            self._link.send(messages.Down())
             self._link.close()
             await self._link.closed
 
@@ -126,7 +127,6 @@ async def main(connection: socket.socket, parcels: socket.socket, listener: sock
 
 
 if __name__ == "__main__":
-    os.setpgid(0, 0)  # Ctrl+C must reach the supervisor alone, which passes it on
     log_to_stderr()
     try:
         uvloop.run(main(*(socket.socket(fileno=int(each)) for each in sys.argv[1:])))

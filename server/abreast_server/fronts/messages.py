@@ -70,6 +70,10 @@ class Up(Message):
     pass
 
 
+class Down(Message):
+    """Its last word. It has not used any worker that it has yet to return."""
+
+
 class Want(PoolMessage):
     """Any worker. A front has one such wish at a time."""
 
@@ -109,4 +113,4 @@ class Measured(Message):
 ToFront = (
     Described | Settled | Joined | Gone | Grant | Recall | RefuseAll | Tier | Folder | Measure | Measured
 )
-ToSupervisor = Up | Want | Return | BlobUsed | OpenFolder | Tier | Measure | Measured
+ToSupervisor = Up | Down | Want | Return | BlobUsed | OpenFolder | Tier | Measure | Measured

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import os
 import signal
 import socket
 import sys
@@ -13,6 +14,7 @@ from abreast_server.blobs import BlobFolder
 from abreast_server.fronts import messages
 from abreast_server.fronts.lending import Lender
 from abreast_server.fronts.link import Link
+from abreast_server.http.listening import require_tls_files
 from abreast_server.metrics import Family, Metrics
 from abreast_server.settings import Settings
 from abreast_server.workers.messages import AppSource
@@ -31,6 +33,7 @@ class FrontDied(RuntimeError):
 class Supervisor(Pools[Lender]):
     def __init__(self, settings: Settings, listeners: list[socket.socket]) -> None:
         super().__init__(settings)
+        require_tls_files(settings)
         self._listeners = listeners
         self._metrics, self._blobs = Metrics(), BlobFolder(settings.cache_bytes)
         self._links: list[Link] = []
@@ -96,20 +99,22 @@ class Supervisor(Pools[Lender]):
             # The key has been read, and its file may be a pipe.
             settings = self.settings.model_copy(update={"api_key_file": None})
             link.send(messages.Setup(settings.model_dump_json(), app))
-            link.closed.add_done_callback(lambda _: self._forget(link))
+            link.closed.add_done_callback(lambda _: self._forget(link, "its front has died"))
             self._links.append(link)
             inherited = theirs.fileno(), their_parcels.fileno(), listener.fileno()
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "abreast_server.fronts.main", *map(str, inherited)),
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=inherited,
+                preexec_fn=os.setpgrp,  # Ctrl+C must reach this process alone, which passes it on
             )
             self._processes.append(process)
 
-    def _forget(self, front: Link) -> None:
-        self._links.remove(front)
-        for pool in filter(None, (self._served, self._submitted)):
-            pool.forget(front)
+    def _forget(self, front: Link, fault: str | None) -> None:
+        if front in self._links:
+            self._links.remove(front)
+            for pool in filter(None, (self._served, self._submitted)):
+                pool.forget(front, fault)
 
     def _receive(self, front: Link, message: messages.ToSupervisor) -> None:
         match message:
@@ -130,6 +135,8 @@ class Supervisor(Pools[Lender]):
                     measured.set_result(None)
             case messages.Up():
                 self._up.release()
+            case messages.Down():
+                self._forget(front, None)
 
     def _begin(self, job: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(job))

@@ -1,5 +1,8 @@
 """The ASGI app. Routes that carry examples are answered here: FastAPI's stack would double their cost."""
 
+import asyncio
+import contextlib
+
 import msgspec
 from starlette.types import Receive, Scope, Send
 
@@ -11,7 +14,7 @@ from abreast_server.http.api import PUBLIC_PATHS, build_api
 from abreast_server.http.bodies import Headers, pieces_of
 from abreast_server.http.calls import Calls, checked_digest, route_for
 from abreast_server.http.status import status_page
-from abreast_server.replies import Refusal, Reply
+from abreast_server.replies import SHUTTING_DOWN, Refusal, Reply
 
 _STATUS_FIELDS = {
     401: {"www-authenticate": "Bearer"},
@@ -38,21 +41,15 @@ class HttpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
-        headers = dict(scope["headers"])
+        path, headers = _path(scope), dict(scope["headers"])
         try:
             self.access.check(headers, (scope.get("server") or ("",))[0], path in PUBLIC_PATHS)
             reply = await self._answer(scope["method"], path, headers, receive)
         except Refusal as refusal:
-            reply = refusal.reply()
-            if path.startswith("/v2"):
-                reply.body = msgspec.json.encode({"error": str(refusal)})
+            reply = _refused(refusal, path)
         if reply is None:
             return await self._api(scope, receive, send)
-        fields = fields_of(reply.status, reply.binary, reply.headers)
-        fields.append((b"content-length", b"%d" % len(reply.body)))
-        await send({"type": "http.response.start", "status": reply.status, "headers": fields})
-        return await send({"type": "http.response.body", "body": reply.body})
+        return await _send(reply, send)
 
     async def _answer(self, method: str, path: str, headers: Headers, receive: Receive) -> Reply | None:
         if route := route_for(path, headers):
@@ -78,6 +75,35 @@ class HttpApp:
         limit = min(self.front.settings.blob_bytes, self.front.settings.cache_bytes)
         await self.front.blobs.put(checked_digest(digest), pieces_of(receive, headers, limit))
         return Reply(b"{}")
+
+
+class UnmountedApp(HttpApp):
+    """For the uvicorn of `abreast serve`, which cancels a request only when the drain has run out."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RuntimeError):  # its reply has begun
+                await _send(_refused(SHUTTING_DOWN, _path(scope)), send)
+
+
+def _path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
+def _refused(refusal: Refusal, path: str) -> Reply:
+    reply = refusal.reply()
+    if path.startswith("/v2"):
+        reply.body = msgspec.json.encode({"error": str(refusal)})
+    return reply
+
+
+async def _send(reply: Reply, send: Send) -> None:
+    fields = fields_of(reply.status, reply.binary, reply.headers)
+    fields.append((b"content-length", b"%d" % len(reply.body)))
+    await send({"type": "http.response.start", "status": reply.status, "headers": fields})
+    await send({"type": "http.response.body", "body": reply.body})
 
 
 def _require(method: str, *allowed: str) -> None:

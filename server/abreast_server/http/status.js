@@ -71,7 +71,8 @@ function show(samples) {
     const tier = samples.find((each) => each.name === "tier" && each.function === fn && each.value);
     section.querySelector(".tier").textContent = tier ? `tier: ${tier.abreast_tier}` : "";
     section.querySelector(".verdict").textContent = verdict(perBatch(change, "batch_size", 1));
-    const [examples, errors] = ["batch_size_sum", "errors_total"].map((name) => total(samples, name, fn));
+    const kept = samples.filter((each) => each.code !== "guard_miss"); // the client sends those again
+    const [examples, errors] = ["batch_size_sum", "errors_total"].map((name) => total(kept, name, fn));
     section.querySelector(".errors").textContent =
       `${examples.toLocaleString("en")} examples, ${errors.toLocaleString("en")} errors`;
   }

@@ -44,6 +44,7 @@ class Feeder:
     def __init__(self, pool: str, settings: Settings, metrics: Metrics, blobs: BlobStore | None) -> None:
         self.functions: dict[str, FunctionInfo] = {}
         self.scheduler = Scheduler(time.monotonic, settings.queue_requests, settings.queue_bytes)
+        self.stopping = False
         self._pool, self._run_seconds, self._metrics, self._blobs = pool, settings.run_seconds, metrics, blobs
         self._idle: list[asyncio.Future[None]] = []
         self._reporter = Reporter()
@@ -65,15 +66,25 @@ class Feeder:
         try:
             while True:
                 batch = await self._next_batch(line, paused)
+                first = batch.tickets[0]
+                # Workers that die together are noticed one by one, and a suspect has no second chance.
+                probing = first.suspect and batch.progress is None
                 try:
                     alarm.due = batch.began + self._run_seconds
+                    if probing:
+                        await line.run(Work(first.id, batch.lane.target, [], [], abandoned=True))
+                        probing = False
                     outcome = await self._run(line, batch, alarm)
                     alarm.due = math.inf
                 except BaseException:  # cancelled too: by the alarm, or as the worker's end is noticed
-                    if line.cut_off and batch.tickets[0].stranded < MOST_STRANDINGS:
-                        return self._excuse(batch)
+                    if self.stopping:
+                        self.scheduler.put_back(batch)
+                        return "it was still running a batch when the drain ended"
+                    if (probing or line.cut_off) and first.stranded < MOST_STRANDINGS:
+                        self._excuse(batch)
+                        return "its actor or its node was lost" if line.cut_off else "it died while idle"
                     return self._blame(batch, "run_time_limit" if alarm.rang else "worker_died")
-                waited = batch.began - batch.tickets[0].arrived if batch.progress is None else None
+                waited = batch.began - first.arrived if batch.progress is None else None
                 seconds = self.scheduler.ran(batch, outcome.progress, paused)
                 if self.scheduler.requests:  # the worker runs its next batch while these replies are written
                     loop.call_soon(self._deliver, batch, outcome, waited, seconds)
@@ -148,13 +159,12 @@ class Feeder:
     def _report_tier(self, function: str, tier: str) -> None:
         self._metrics.set_tier(function, tier)
 
-    def _excuse(self, batch: Batch) -> str:
+    def _excuse(self, batch: Batch) -> None:
         """Several workers may go down with one machine, and a request may meet each of them in turn."""
         for ticket in batch.tickets:
             ticket.stranded += 1
         self.scheduler.put_back(batch)
         self._metrics.restarts.labels(self._pool, "").inc()
-        return "its actor or its node was lost"
 
     def _blame(self, batch: Batch, code: str) -> str:
         """Narrows the search: from a batch to one request, then to one example of it."""

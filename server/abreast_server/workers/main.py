@@ -30,6 +30,7 @@ def main(channel_fd: int, tray_fd: int, lifeline_fd: int) -> None:
     # Ctrl+C must reach the front alone, which then drains. Not a session: Linux shares the cores between
     # sessions first, which would give this worker's compiler as much as the front.
     os.setpgid(0, 0)
+    _outlast_sigterm()
     for fd in (channel_fd, tray_fd, lifeline_fd):
         os.set_inheritable(fd, False)
     threading.Thread(target=_end_with_front, args=(lifeline_fd,), daemon=True).start()
@@ -65,6 +66,12 @@ def main(channel_fd: int, tray_fd: int, lifeline_fd: int) -> None:
             machine.release_free_memory()
 
 
+def _outlast_sigterm() -> None:
+    """systemd sends it to all of a service's processes, and the drain needs its workers."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # unlike SIG_IGN, this does not pass to other programs
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
 def _limit_memory(assignment: Assignment) -> None:
     """If the machine runs out, the kernel must pick a worker and not the front. Only Linux can be asked."""
     with contextlib.suppress(OSError):
@@ -79,10 +86,8 @@ def _limit_memory(assignment: Assignment) -> None:
 def _take(tray: mmap.mmap, sizes: list[int]) -> list[bytes]:
     tray.seek(0)
     bodies = list(map(tray.read, sizes))
-    if (
-        tray.tell() > LARGEST_BUDGET and sys.platform == "linux"
-    ):  # one huge body must not hold memory for good
-        tray.madvise(mmap.MADV_REMOVE, LARGEST_BUDGET)
+    if tray.tell() > LARGEST_BUDGET and sys.platform == "linux":
+        tray.madvise(mmap.MADV_REMOVE, LARGEST_BUDGET)  # one huge body must not hold memory for good
     return bodies
 
 

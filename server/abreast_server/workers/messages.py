@@ -78,7 +78,7 @@ class Work(msgspec.Struct, array_like=True):
     # If set, each slice is one example, and those at these places fail unrun, with this code and message.
     culprits: dict[int, tuple[str, str]] | None = None
     blobs: dict[str, str] = {}  # files, by digest
-    abandoned: bool = False  # forget the paused batch
+    abandoned: bool = False  # forget the paused batch, if there is one, and run nothing
     on_tray: list[int] = []  # if the bodies lie end to end in shared memory instead: their sizes
 
 

@@ -6,7 +6,7 @@ import logging
 
 from abreast_server.blobs import BlobStore
 from abreast_server.metrics import Metrics
-from abreast_server.replies import Reply, error_reply
+from abreast_server.replies import SHUTTING_DOWN, Reply, error_reply
 from abreast_server.scheduler import Ticket
 from abreast_server.settings import Settings
 from abreast_server.workers.feeding import Feeder
@@ -16,7 +16,6 @@ from abreast_server.workers.messages import AppSource, FunctionInfo
 log = logging.getLogger("abreast")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
-SHUTTING_DOWN = error_reply("unavailable", "the server is shutting down")
 
 
 class StartError(RuntimeError):
@@ -66,7 +65,7 @@ class Pool(abc.ABC):
             task.cancel()
         await asyncio.gather(*self._supervisors, return_exceptions=True)
         self._settle("the server stopped before it was ready")
-        self._refuse_all(SHUTTING_DOWN)
+        self._refuse_all(SHUTTING_DOWN.reply())
 
     @abc.abstractmethod
     async def _use(self, worker: Worker) -> str:
@@ -165,6 +164,10 @@ class OwnPool(Pool):
         if not self._supervisors:
             self.start()
         self._feeder.add(target, ticket)
+
+    async def stop(self) -> None:
+        self._feeder.stopping = True
+        await super().stop()
 
     async def _use(self, worker: Worker) -> str:
         return await self._feeder.feed(worker.line)
