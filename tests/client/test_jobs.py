@@ -2,6 +2,7 @@ import collections
 import gc
 import itertools
 import math
+import pty
 import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -16,6 +17,7 @@ from tests.servers import wait_until
 from abreast import Client, submit
 from abreast.jobs.inputs import CHUNK_BYTES, source_of
 from abreast.jobs.pipeline import CHUNKS_AHEAD, LARGEST_CHUNK
+from abreast.jobs.progress import ProgressBar
 from abreast.targets.local import LocalPlan
 from abreast_engine import Plan
 
@@ -272,3 +274,16 @@ def test_in_a_notebook_bars_show_unasked_and_never_move_the_cursor(capsys, monke
     first.result()
     shown = capsys.readouterr().err
     assert ("40/40" in shown, "7 examples" in shown, "\x1b" in shown) == (True, True, False)
+
+
+def test_a_terminal_of_no_size_shows_bars_that_never_move_the_cursor(monkeypatch):
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", 0) as shown, open(terminal, "w") as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        for bar in [ProgressBar(7, True), ProgressBar(8, True)]:
+            bar.close()
+        print("end", file=stderr, flush=True)
+        text = b""
+        while b"end" not in text:
+            text += shown.read(4096)
+    assert (b"0/7" in text, b"0/8" in text, b"\x1b" in text) == (True, True, False)
