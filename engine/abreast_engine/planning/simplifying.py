@@ -123,6 +123,8 @@ def _keeps_order(step: Step) -> bool:
         return moved == sorted(moved)
     if step.op is aten.select.int:
         return bool(step.args[0].shape[step.args[1]] == 1)
+    if step.op is aten.constant_pad_nd.default:
+        return all(amount == 0 for amount in step.args[1])
     if step.op is aten.slice.Tensor:
         return bool(step.args[0].shape == step.result.shape)
     return step.op is aten.reshape.default or (step.op in _SAME_IF_SHAPE_IS and before == after)

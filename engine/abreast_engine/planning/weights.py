@@ -6,7 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.planning.simplifying import Replacement, consumers, rewritten, without_dead_steps
+from abreast_engine.planning.simplifying import (
+    Replacement,
+    consumers,
+    producers,
+    rewritten,
+    without_dead_steps,
+)
 from abreast_engine.programs.graph import Graph, Step, Value
 
 aten = torch.ops.aten
@@ -16,7 +22,9 @@ _FULL_PRECISION = (torch.float32, torch.float64)
 
 
 def with_tuned_weights(graph: Graph) -> Graph:
-    return without_dead_steps(_merge_linears(_fold_scales_and_shifts(_products_as_linears(graph))))
+    for rewrite in (_products_as_linears, _fold_padding, _fold_scales_and_shifts, _merge_linears):
+        graph = rewrite(graph)
+    return without_dead_steps(graph)
 
 
 def constant_of(item: Any) -> Tensor | None:
@@ -50,6 +58,34 @@ def _products_as_linears(graph: Graph) -> Graph:
         return [Step(aten.linear.default, (x, weight, bias), {}, step.result, step.line)], step.outputs
 
     return rewritten(graph, convert)
+
+
+def _fold_padding(graph: Graph) -> Graph:
+    """Equal borders of zeros become a convolution's own padding, which copies nothing."""
+    made_by = producers(graph)
+
+    def fold(step: Step) -> Replacement:
+        made_by.update(dict.fromkeys(step.outputs, step))
+        if step.op is not aten.convolution.default or not has_fixed_weights(step):
+            return None
+        pad, weight, own = made_by.get(step.args[0]), step.args[1].constant, step.named("padding")
+        if pad is None or pad.op is not aten.constant_pad_nd.default or pad.named("value") != 0:
+            return None
+        amounts = [*pad.args[1], *[0] * (2 * len(own) - len(pad.args[1]))]
+        plain = all(type(each) is int and each >= 0 for each in (*amounts, *own))
+        if not (
+            plain and len(amounts) == 2 * len(own) == 2 * weight.ndim - 4 and amounts[::2] == amounts[1::2]
+        ):
+            return None
+        if (
+            0 in pad.args[0].shape or not weight.isfinite().all()
+        ):  # a kernel may skip its product with a border
+            return None
+        padding = [a + b for a, b in zip(own, amounts[::-2], strict=True)]
+        args = (pad.args[0], *step.args[1:4], padding, *step.args[5:])
+        return [Step(step.op, args, {}, step.result, step.line)], step.outputs
+
+    return rewritten(graph, fold)
 
 
 def _fold_scales_and_shifts(graph: Graph) -> Graph:

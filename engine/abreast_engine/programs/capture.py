@@ -1,6 +1,7 @@
 """Captures the path that one example takes through a function, and checks it against a direct call."""
 
 import contextlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from abreast_engine.errors import CaptureError, first_line, user_line
 from abreast_engine.programs import nests
 from abreast_engine.programs.agreement import agree, precision_of
 from abreast_engine.programs.codegen import compile_graph
-from abreast_engine.programs.deciding import DecidingRecorder, Source
+from abreast_engine.programs.deciding import Bounds, DecidingRecorder, Source, TooIntricate
 from abreast_engine.programs.graph import Graph, expect, shapes_of
 from abreast_engine.programs.program import Program, program_of
 from abreast_engine.programs.purity import Trial
@@ -62,19 +63,24 @@ class Path:
         return dtypes == [x.dtype for x in tensors] and self.signature.bind(shapes_of(tensors)) is not None
 
 
-def capture(snapshot: Snapshot, state: State, call: Call, trial: Trial, max_repeats: int) -> Path:
+def capture(snapshot: Snapshot, state: State, call: Call, trial: Trial, bounds: Bounds) -> Path:
     """Tries for the most general program first: any sizes, and Python numbers as inputs."""
     if trial.uses_higher_order_ops:
         raise CaptureError("it uses a higher-order op such as torch.cond; write a plain `if` or `while`")
     expected = Expected.of(trial)
-    problem = ""
+    problem, too_intricate = "", False
     for symbolic, lazy_numbers in ((True, True), (True, False), (False, True), (False, False)):
-        recorder = DecidingRecorder(device_of(call.tensors), snapshot.frozen, max_repeats)
+        if symbolic and too_intricate:
+            continue
+        own_bounds = bounds if symbolic else bounds._replace(intricacy=math.inf)
+        recorder = DecidingRecorder(device_of(call.tensors), snapshot.frozen, own_bounds)
         try:
             graph, outline, written = _trace(snapshot.fn, recorder, call, trial, symbolic, lazy_numbers)
             return _checked_path(graph, outline, written, call, expected)
         except _Retry as retry:
             problem = str(retry)
+        except TooIntricate:
+            too_intricate = True
         finally:
             state.check(lambda _, new: recorder.is_constant(new))  # noqa: B023
     raise CaptureError(problem)

@@ -4,7 +4,7 @@ import enum
 import math
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from abreast_engine.programs.recording import Recorder
 from abreast_engine.programs.sizes import Formula, Symbol, Term, symbols_in
 from abreast_engine.torch_private.dispatch import READ_SCALAR, interception_off
 from abreast_engine.torch_private.ops import Op
-from abreast_engine.torch_private.tracing import SYMBOLIC, NeedsShape, hint
+from abreast_engine.torch_private.tracing import SYMBOLIC, NeedsShape, hint, intricacy
 
 aten = torch.ops.aten
 
@@ -29,11 +29,19 @@ class Source(enum.Flag):
     CHANCE = enum.auto()
 
 
+class Bounds(NamedTuple):
+    repeats: int  # of the decisions that one line takes, as a loop on data does
+    intricacy: float  # of a size's formula. Not a time, so that every machine captures the same program
+
+
+class TooIntricate(CaptureError):
+    """Tracing on would take minutes, as for an image that is padded and cut into windows again and again."""
+
+
 class DecidingRecorder(Recorder):
-    def __init__(self, device: torch.device, frozen: Callable[[Tensor], Tensor], max_repeats: int) -> None:
-        """`max_repeats` bounds the decisions that one line may take, as a loop on data does."""
+    def __init__(self, device: torch.device, frozen: Callable[[Tensor], Tensor], bounds: Bounds) -> None:
         super().__init__()
-        self._device, self._frozen, self._max_repeats = device, frozen, max_repeats
+        self._device, self._frozen, self._bounds = device, frozen, bounds
         self._real: dict[Value, Tensor] = {}
         self._evaluated = 0  # steps
         self._sources: dict[Value, Source] = {}
@@ -75,6 +83,8 @@ class DecidingRecorder(Recorder):
     def append(self, op: Op, args: Any, kwargs: dict[str, Any], out: Any) -> None:
         if isinstance(out, Tensor) and out.is_meta:  # torch asking itself for a shape
             return
+        if isinstance(out, Tensor) and intricacy(out.shape) > self._bounds.intricacy:
+            raise TooIntricate(f"its sizes are too intricate to follow at {user_line()}")
         super().append(op, args, kwargs, out)
         step = self.steps[-1]
         source = Source.CHANCE if step.is_random else Source(0)
@@ -116,7 +126,7 @@ class DecidingRecorder(Recorder):
             raise CaptureError(f"it branches on a random draw at {line}")
         if Source.TENSOR in source and isinstance(answer, float | complex):
             raise CaptureError(f"it turns a tensor into a Python float at {line}")
-        if self._decisions[line] > self._max_repeats:
+        if self._decisions[line] > self._bounds.repeats:
             raise CaptureError(f"it loops on its data at {line}")
         self.steps.append(Step(expect, (self.value_of(self._equals(tensor, answer)),), {}, None, line))
         return answer

@@ -12,6 +12,7 @@ import torch
 from abreast_engine.errors import CaptureError, ChangedStateError
 from abreast_engine.programs import nests
 from abreast_engine.programs.capture import Call, Path, capture
+from abreast_engine.programs.deciding import Bounds
 from abreast_engine.programs.purity import Trial, Watch
 from abreast_engine.programs.snapshot import Snapshot
 
@@ -19,6 +20,9 @@ Result = TypeVar("Result")
 
 MAX_PATHS = 64
 MAX_REPEATS = 64  # of one decision within a path
+# Fixed sizes are quick to capture, so intricate ones are followed only once they have proved to vary.
+_FIRST_INTRICACY, _PATIENT_INTRICACY = 24, 64
+_PATHS_BEFORE_PATIENCE = 2
 REMEDY = "Serve it by name instead (see Service.function), or run it without a URL"
 
 
@@ -73,10 +77,10 @@ class Paths:
     def capture(self, call: Call, trial: Trial) -> Path:
         with self._lock:
             start = time.perf_counter()
+            varies = len(self.known.get(call.outline, ())) >= _PATHS_BEFORE_PATIENCE
+            bounds = Bounds(self._max_repeats, _PATIENT_INTRICACY if varies else _FIRST_INTRICACY)
             try:
-                path = _on_clean_thread(
-                    capture, self.snapshot, self.watch.state, call, trial, self._max_repeats
-                )
+                path = _on_clean_thread(capture, self.snapshot, self.watch.state, call, trial, bounds)
             finally:
                 self.captures += 1
                 self.seconds += time.perf_counter() - start

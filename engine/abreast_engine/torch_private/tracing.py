@@ -122,6 +122,18 @@ class FakeWorld:
         return Formula(_SYMPY_NAMES[kind], args)
 
 
+def intricacy(shape: Sequence[Any]) -> int:
+    """How hard sympy finds these sizes. Rounding is what slows it, and more so with several symbols."""
+    sizes = [size.node.expr for size in shape if isinstance(size, torch.SymInt)]
+    symbols = {symbol for size in sizes for symbol in size.free_symbols}
+    return max(map(_length_if_rounded, sizes), default=0) * min(len(symbols), 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def _length_if_rounded(size: Any) -> int:
+    return len(list(sympy.preorder_traversal(size))) if size.has(sympy.Function) else 0
+
+
 def is_float_arithmetic_on_a_size(frame: types.FrameType) -> bool:
     """Whether the call takes a float that came from a size into a further sum or product."""
     if not frame.f_code.co_name.endswith("binary_magic_impl") or frame.f_locals.get("method") not in (

@@ -111,6 +111,13 @@ FIXED_SHAPE = {
     "constant": lambda x: (W, 3, "text", None),
     "nest": lambda x: {"pair": Pair(x.min(), x.max()), "top": x.topk(2), "record": Record(x.sum(), "a")},
     "writes": writes_through_views,
+    "read twice": lambda x: (
+        (y := x.sin()).relu() + y,
+        (z := x.cos()) * z.flip(0),
+        (x + 1)[:3] * x[:1, None],
+    ),
+    "handed back": lambda x: (x.conj_physical().relu(), (y := x.exp()).conj_physical(), y.neg(), x),
+    "promoted": lambda x: ((x > 0) * 2, x.long() / 2, x.half() + x, x.sum() * x.double().sum()),
     "rows": fills_row_by_row,
     "gradient": force,
     "func.grad": torch.func.grad(lambda x: (x @ W).sin().sum()),

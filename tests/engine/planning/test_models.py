@@ -57,3 +57,14 @@ def test_resnet_has_its_batch_norms_folded():
     images = torch.randn(4, 3, 32, 32)
     images[1, 0, 5, 5] = torch.nan
     assert " mul" not in check(lambda x: model(x[None]).pooler_output[0], list(images))
+
+
+def test_resnet_takes_decoded_photos():
+    model = build("resnet", embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1])
+    photos = torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8)
+    check(lambda x: model(x[None].permute(0, 3, 1, 2) / 255).pooler_output[0], list(photos))
+
+
+def test_intricate_sizes_are_fixed_and_not_followed():
+    model = build("swin", image_size=32, embed_dim=8, depths=[2, 2], num_heads=[1, 1], window_size=4)
+    assert "[3, 32, 32]" in check(lambda x: model(x[None]).pooler_output[0], list(torch.randn(3, 3, 32, 32)))

@@ -62,6 +62,29 @@ def test_both_kernels_of_a_layer_keep_nan(activation):
         assert_same(batched.map(examples), loop(fn, examples))
 
 
+@pytest.mark.parametrize(
+    ("amounts", "value", "folds"),
+    [
+        ((2, 2, 1, 1), 0, True),
+        ((1, 1), 0, True),
+        ((0, 0, 0, 0), 1, True),
+        ((0, 1, 0, 1), 0, False),
+        ((1, 1, 1, 1), 1, False),
+        ((-1, -1), 0, False),
+        ((1, -1), 0, False),
+    ],
+)
+def test_borders_of_zeros_fold_into_a_convolution(amounts, value, folds):
+    conv = nn.Conv2d(3, 4, 3, stride=2, padding=(0, 1))
+
+    def fn(x):
+        return conv(F.pad(x[None], amounts, value=value))
+
+    examples, batched = list(torch.randn(3, 3, 6, 7)), plan(fn)
+    assert_same(batched.map(examples), loop(fn, examples))
+    assert ("constant_pad_nd" not in batched.explain()) == folds
+
+
 @pytest.mark.usefixtures("last_candidate_wins")
 def test_fused_stage_keeps_the_law_and_is_cached(cache, monkeypatch):
     monkeypatch.setattr(tuning.TunedStage, "_variant_key", lambda self, bucket: (True, True))
