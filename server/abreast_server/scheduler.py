@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from abreast.budget import Budget
+from abreast_server.counting import holds_several
 from abreast_server.replies import Refusal, Reply
 from abreast_server.workers.messages import Pieces
 
@@ -104,7 +105,7 @@ class Scheduler:
         ticket.arrived = self._clock()
         if self.requests >= self._most_requests or self.bytes + size > self._most_bytes:
             self._make_room(size, ticket.arrived)
-        key = target, size > FIRST_BUDGET and ticket.codec not in SINGLE_CODECS
+        key = target, ticket.codec not in SINGLE_CODECS and _is_bulk(ticket)
         lane = self._lanes.get(key) or self._new_lane(key)
         if not lane.queue:
             self._wake(lane)
@@ -234,6 +235,10 @@ class Scheduler:
             self._waiting = [lane for lane in self._waiting if lane.queue]
         if self.requests and (self.requests >= self._most_requests or self.bytes + size > self._most_bytes):
             raise Refusal("overloaded", "the queue is full: try again shortly")
+
+
+def _is_bulk(ticket: Ticket) -> bool:
+    return len(ticket.body) > FIRST_BUDGET or holds_several(ticket.codec, bytes(ticket.body))
 
 
 def _turn(lane: Lane) -> tuple[float, float]:

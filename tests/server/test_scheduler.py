@@ -2,6 +2,8 @@ from concurrent.futures import Future
 
 import pytest
 
+from abreast.wire import parts as wire
+from abreast_server import v2
 from abreast_server.replies import Refusal
 from abreast_server.scheduler import MOST_PAUSED, Scheduler, Ticket
 
@@ -107,6 +109,24 @@ def test_a_backlog_of_bulk_delays_a_single_request_by_one_batch(single):
         batch = bench.take()
         assert batch.tickets == [ticket]
         bench.spend(batch, 0.001)
+
+
+def binary(count):
+    return wire.encode(wire.pack([(0.5, "text")] * count)), "binary"
+
+
+def inference(count):
+    body = b'{"inputs": [{"name": "x", "shape": [%d, 3], "datatype": "FP32"}]}' % count
+    return v2.wrap("f", len(body), body + bytes(12 * count)), "v2"
+
+
+@pytest.mark.parametrize("request_of", [binary, inference])
+def test_a_short_request_is_bulk_if_it_holds_several_examples(request_of):
+    bench, codec = Bench(), request_of(1)[1]
+    several = bench.add("f", *request_of(2))
+    damaged = [v2.wrap("f", 2000, b"[" * 2000), b"\x91\x81\xa1k" + b"\x91" * 1500][codec == "binary"]
+    singles = [bench.add("f"), bench.add("f", *request_of(1)), bench.add("f", damaged, codec)]
+    assert [bench.take().tickets, bench.take().tickets] == [[several], singles]
 
 
 def test_busy_functions_share_time_equally_whatever_came_before():
