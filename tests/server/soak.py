@@ -1,4 +1,4 @@
-"""Mixed requests, with disconnects, each reply checked: `python -m tests.server.soak [REQUESTS]`.
+"""Mixed requests and disconnects, each reply checked: `python -m tests.server.soak [REQUESTS [FLAGS]]`.
 
 Every request holds a number of its own, so a reply that reaches the wrong caller is a wrong reply.
 """
@@ -135,7 +135,7 @@ def soak(server, requests, stages):
 
 
 if __name__ == "__main__":
-    with serve(APP) as running:
+    with serve(APP, *sys.argv[2:]) as running:
         began = time.monotonic()
         counts, sizes = soak(running, int(sys.argv[1]) if sys.argv[1:] else 1_000_000, stages=10)
         assert running.metric("abreast_worker_restarts_total") == 0
