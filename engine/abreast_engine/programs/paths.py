@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 MAX_PATHS = 64
 MAX_REPEATS = 64  # of one decision within a path
 # Fixed sizes are quick to capture, so intricate ones are followed only once they have proved to vary.
-_FIRST_INTRICACY, _PATIENT_INTRICACY = 24, 64
+_FIRST_INTRICACY, _PATIENT_INTRICACY = 24, 40
 _PATHS_BEFORE_PATIENCE = 2
 REMEDY = "Serve it by name instead (see Service.function), or run it without a URL"
 
