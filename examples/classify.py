@@ -33,5 +33,5 @@ def top_five(probabilities):
 
 @service.function(example=blank.getvalue(), preprocess=decode, postprocess=top_five)
 def classify(pixels):
-    """The five likeliest ImageNet labels for a photo."""
+    """The five likeliest ImageNet labels for a JPEG, PNG or WebP photo."""
     return resnet(pixels[None]).logits[0].softmax(-1)

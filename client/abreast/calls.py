@@ -87,9 +87,8 @@ class Calls:
             outcomes = self.target.run(examples, stop)
         except BaseException as error:
             if len(examples) > 1 and not (isinstance(error, AbreastError) or stop.is_set()):
-                for example, future in zip(
-                    examples, futures, strict=True
-                ):  # as a capture, it may be one's own
+                # It may be one example's own, as a failed capture is.
+                for example, future in zip(examples, futures, strict=True):
                     self._answer((example,), (future,))
                 return
             outcomes = [error] * len(examples)

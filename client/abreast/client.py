@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from abreast.calls import Calls, result_of
-from abreast.connection import Connection
 from abreast.jobs.inputs import Source, source_of
 from abreast.jobs.job import Job
 from abreast.jobs.progress import ProgressBar
@@ -44,7 +43,11 @@ class Client:
     ) -> None:
         url = url or os.environ.get("ABREAST_URL")
         api_key = api_key or os.environ.get("ABREAST_API_KEY")
-        self._connection = Connection(url, api_key, retry_seconds) if url else None
+        self._connection = None
+        if url:
+            from abreast.connection import Connection  # httpx would add a third to `import abreast`
+
+            self._connection = Connection(url, api_key, retry_seconds)
         self._device, self._tier = device, tier
         self._closed = False
         self._named_calls: dict[tuple[str, bool], Calls] = {}  # and by whether results are tensors

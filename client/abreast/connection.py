@@ -165,6 +165,9 @@ class Connection:
             if reply.status_code == 413:
                 return ServerError("proxy_limit", f"a proxy at {self._url} refuses a body this large")
             return self._not_abreast(f"HTTP {reply.status_code}")
+        if error.code == "unauthorized":  # the server's own text is about HTTP headers
+            remedy = "pass the server's key, or set ABREAST_API_KEY"
+            return ServerError(error.code, f"the API key is missing or wrong for {self._url}: {remedy}")
         return ServerError(error.code, error.message, error.missing)
 
     def _not_abreast(self, cause: object) -> UnreachableError:

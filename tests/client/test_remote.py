@@ -198,6 +198,7 @@ def test_a_malformed_url_or_key_is_refused_without_showing_the_key():
 def test_calling_by_name_with_numpy_loads_no_torch(server):
     script = (
         "import sys, numpy, abreast\n"
+        "assert 'httpx' not in sys.modules\n"
         f"assert abreast.submit('classify', numpy.ones((2, 4)), {server.url!r}).result()[1].shape == (3,)\n"
         "assert 'torch' not in sys.modules"
     )
@@ -211,6 +212,8 @@ def test_a_wrong_url_or_name_fails_at_once(server):
             submit("classify", [1], f"http://127.0.0.1:{closed.getsockname()[1]}").result(timeout=10)
     with pytest.raises(ServerError, match="no function is named 'absent'"):
         submit("absent", [1], server.url).result(timeout=10)
+    with pytest.raises(ServerError, match=r"no route '/docs/v1/.*check the URL"):
+        submit("classify", [1], f"{server.url}/docs").result(timeout=10)
     with pytest.raises(ValueError, match="ABREAST_URL"):
         submit("classify", [1])
 

@@ -3,17 +3,19 @@
 import threading
 import urllib.parse
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from abreast.connection import Connection
 from abreast.errors import exception_for
 from abreast.targets import Target
 from abreast.wire import parts as wire
 from abreast.wire.arrays import as_ndarrays, as_tensors, collector_paused, is_array
 from abreast.wire.nests import holds_a_tensor
 from abreast.wire.parts import Failure, Part
+
+if TYPE_CHECKING:
+    from abreast.connection import Connection
 
 
 def route_to(name: str) -> str:
@@ -25,7 +27,7 @@ class ServedFunction(Target):
 
     concurrency = 3
 
-    def __init__(self, connection: Connection, name: str, tensors: bool) -> None:
+    def __init__(self, connection: "Connection", name: str, tensors: bool) -> None:
         self._connection = connection
         self._route = route_to(name)
         self._tensors = tensors

@@ -108,7 +108,9 @@ def build_api(front: Front, access: Access) -> FastAPI:
 
     @api.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        return await refuse(request, Refusal(_CODES.get(error.status_code, "bad_request"), error.detail))
+        code, path = _CODES.get(error.status_code, "bad_request"), request.scope["path"]
+        message = f"there is no route {path[:200]!r}: check the URL" if code == "not_found" else error.detail
+        return await refuse(request, Refusal(code, message))
 
     api.include_router(v2_routes.build_router(front))
     return api
