@@ -32,6 +32,10 @@ class CaptureError(EngineError):
     """A function cannot be turned into a program."""
 
 
+class LoopError(CaptureError):
+    """A function loops on its data for more rounds than are worth a path each."""
+
+
 class ImpureError(CaptureError):
     """A function depends on more than its arguments, or changes more than its result."""
 

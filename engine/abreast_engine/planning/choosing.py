@@ -19,6 +19,7 @@ class Contest:
     """A race, held once for each doubling of the size of the work."""
 
     def __init__(self, *, holds_others: bool = False) -> None:
+        """Where one holds other contests, its first candidate must lose clearly to lose at all."""
         self._holds_others = holds_others
         self.winners: dict[int, int] = {}
         self._times: dict[int, list[list[float]]] = {}  # seconds for a unit of work, by bucket and candidate
@@ -43,7 +44,7 @@ class Contest:
         seconds = time.perf_counter() - start
         if self._holds_others and next(_trials) != trial + 1:
             return result  # slowed by contests within it
-        times[turn].append(seconds / size)
+        times[turn].append(seconds / size / (_CLEARLY if self._holds_others and not turn else 1))
         if not _contenders(times, size):
             (best, self.winners[bucket]), *rest = sorted(
                 (min(runs), index) for index, runs in enumerate(times)

@@ -89,6 +89,7 @@ class Pipeline:
         if total < _LEAST_FOR_LANES * len(groups) or not 1 < self.lanes <= total / max(efforts):
             return run(every)
         self._is_settled &= self._contest.is_decided(total)
+        # Lanes come first. Threads that wait for each other at every op are far slower on a busy machine.
         pieces: list[Piece] = self._contest.run(
             [lambda: side_by_side(run, efforts), lambda: run(every)], total
         )

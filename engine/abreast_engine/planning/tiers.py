@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from abreast_engine.batching.events import Event, watch
-from abreast_engine.errors import CaptureError, ImpureError, first_line
+from abreast_engine.errors import CaptureError, ImpureError, LoopError, first_line
 from abreast_engine.planning.blocks import Block
 from abreast_engine.planning.direct import Failure, call_directly
 from abreast_engine.planning.eager import Results, run_under_vmap
@@ -146,8 +146,9 @@ class Tiers:
             if self.strict or isinstance(error, ImpureError):
                 raise
             self.not_planned = str(error)
-            if not self.runners and all(size > 1 for tensor in call.tensors for size in tensor.shape):
-                self._stop_capturing()  # only a very short example is likely to be a case apart
+            is_a_case_apart = any(size < 2 for tensor in call.tensors for size in tensor.shape)
+            if isinstance(error, LoopError) or not (self.runners or is_a_case_apart):
+                self._stop_capturing()
         return path
 
     def _at_home(self, outline: nests.Outline, block: Block) -> Block:
@@ -184,7 +185,7 @@ class Tiers:
     def _run_under_vmap(self, outline: nests.Outline, block: Block) -> tuple[list[Results], list[int]]:
         assert self._trial is not None
         if np.ndarray in nests.leaf_kinds(outline):
-            raise CaptureError("it takes NumPy arrays")
+            raise CaptureError("it takes NumPy arrays, which only a plan can batch: pass it tensors")
         if self._trial.uses_higher_order_ops:
             raise CaptureError("it uses a higher-order op")
         if not self._vmap_checked and self.paths.watch.may_have_effects:

@@ -141,7 +141,10 @@ def _trace(
         raise refusal
     stand_ins.check(trial.uses_numpy)
     if route.digest != trial.route:
-        raise _Retry("its Python goes another way when it is traced")
+        raise _Retry(
+            f"the function at {route.start} goes another way when it is traced, "
+            "as when it catches an op's error or asks for a value's type"
+        )
     terms = [*graph.guards, *(item for step in graph.steps for item in step.arguments)]
     if route.rearranges_floats and any(map(is_sensitive_to_rounding, terms)):
         raise _Retry("it rounds a float that it computes from a size")

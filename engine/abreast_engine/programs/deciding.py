@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast_engine.batching.op_facts import tensors_in
-from abreast_engine.errors import CaptureError, user_line
+from abreast_engine.errors import CaptureError, LoopError, user_line
 from abreast_engine.programs.graph import Graph, Here, Step, Value, expect, map_leaves, size_of
 from abreast_engine.programs.recording import Recorder
 from abreast_engine.programs.sizes import Formula, Symbol, Term, symbols_in
@@ -127,7 +127,7 @@ class DecidingRecorder(Recorder):
         if Source.TENSOR in source and isinstance(answer, float | complex):
             raise CaptureError(f"it turns a tensor into a Python float at {line}")
         if self._decisions[line] > self._bounds.repeats:
-            raise CaptureError(f"it loops on its data at {line}")
+            raise LoopError(f"it loops on its data at {line}")
         self.steps.append(Step(expect, (self.value_of(self._equals(tensor, answer)),), {}, None, line))
         return answer
 

@@ -35,6 +35,7 @@ class Number:
     def __init__(self, tensor: torch.Tensor, kind: type) -> None:
         self.tensor = tensor  # 0-d
         self.kind = kind
+        self._operands: dict[tuple[torch.device, torch.dtype], torch.Tensor] = {}
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -42,6 +43,12 @@ class Number:
 
     def value(self) -> Any:
         return self.kind(float(self.tensor) if self.tensor.is_floating_point() else int(self.tensor))
+
+    def operand(self, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+        """Not to be changed: it is kept, since a loop uses a parameter in every round."""
+        if (device, dtype) not in self._operands:
+            self._operands[device, dtype] = self.tensor.to(device, dtype)
+        return self._operands[device, dtype]
 
     def __bool__(self) -> bool:
         return bool(self.tensor != 0)
@@ -81,6 +88,14 @@ def _kind_of(item: Any) -> type | None:
     return type(item) if type(item) in NUMBER_DTYPES and not too_large else None
 
 
+def _as_operand(item: Any, like: torch.Tensor, dtype: torch.dtype, operation: Callable[..., Any]) -> Any:
+    if is_number(item):
+        return item.tensor if item.tensor.dtype is dtype else item.tensor.to(dtype)
+    # Given a plain number, torch may divide by way of a reciprocal, or take a root for a power.
+    is_exact = dtype.is_floating_point and operation not in (operator.truediv, operator.pow)
+    return item if is_exact else like.new_full((), item, dtype=dtype)
+
+
 def _binary(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
         if isinstance(other, torch.Tensor):
@@ -93,9 +108,7 @@ def _binary(operation: Callable[[Any, Any], Any], reflected: bool) -> Callable[[
         dtype = NUMBER_DTYPES.get(kind) or NUMBER_DTYPES[type(first(1) + second(1))]
         if operation is operator.pow and not dtype.is_floating_point:
             return operation(*map(_plain, operands))
-        a, b = (
-            x.tensor.to(dtype) if is_number(x) else self.tensor.new_full((), x, dtype=dtype) for x in operands
-        )
+        a, b = (_as_operand(x, self.tensor, dtype, operation) for x in operands)
         result = operation(a, b)
         if kind not in NUMBER_DTYPES:
             return kind(bool(result))
@@ -149,7 +162,7 @@ def call_with_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if dtype in _EXACT_DTYPES and (dtype.is_floating_point or "pow" not in name):
             if "pow" in name:  # given the number 0.5, torch takes a root, which differs from a power there
                 require(tensors[0] != -math.inf, "a power of minus infinity")
-            return _call(func, args, kwargs, lambda number: number.tensor.to(tensors[0].device, dtype))
+            return _call(func, args, kwargs, lambda number: number.operand(tensors[0].device, dtype))
     return _call(func, args, kwargs, Number.value)
 
 

@@ -9,7 +9,7 @@ import sys
 import types
 from typing import Any
 
-from abreast_engine.errors import is_user_file
+from abreast_engine.errors import UNKNOWN_LINE, is_user_file, user_line
 from abreast_engine.torch_private.tracing import is_float_arithmetic_on_a_size, is_inside_an_op
 
 
@@ -18,6 +18,7 @@ class Route:
 
     def __init__(self) -> None:
         self.digest = 0
+        self.start = UNKNOWN_LINE  # of the first of the user's functions to run
         self.rearranges_floats = False  # sympy would rewrite `n * 0.1 * 3`, which then rounds differently
 
     def __enter__(self) -> "Route":
@@ -39,6 +40,8 @@ class Route:
             return None
         if is_inside_an_op(frame):  # a custom op has one body for real tensors and another for fake ones
             return None
+        if not self.digest:
+            self.start = user_line(frame)
         frame.f_trace = self._on_step
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return self._on_step

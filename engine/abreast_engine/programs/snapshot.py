@@ -1,6 +1,7 @@
 """A function as it is now, out of reach of later changes."""
 
 import copy
+import gc
 import types
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,21 @@ import torch
 from abreast_engine.programs.copying import Copier
 from abreast_engine.programs.reachable import is_copyable, is_instance, is_large, reach
 from abreast_engine.torch_private.tensors import version_of
+
+_BYTES_BETWEEN_COLLECTIONS = 256 << 20
+
+
+class _Copied:
+    """A copied function and its globals form a cycle, so old weights wait for a collection."""
+
+    bytes = 0
+
+    @classmethod
+    def make_room(cls, size: int) -> None:
+        if cls.bytes > _BYTES_BETWEEN_COLLECTIONS:
+            cls.bytes = 0
+            gc.collect()
+        cls.bytes += size
 
 
 class Snapshot:
@@ -27,6 +43,8 @@ class Snapshot:
         self._copies: dict[int, torch.Tensor] = {}
         reached = reach([original])
         memo = reach(item for item in reached.values() if not is_copyable(item))
+        if copy_tensors:
+            _Copied.make_room(sum(map(_bytes_of, reached.values())))
         for key, item in reached.items():
             if isinstance(item, torch.Tensor):
                 memo.setdefault(key, self.frozen(item))
@@ -61,6 +79,11 @@ class Snapshot:
             if version is not None and version_of(tensor) != version:
                 return True
         return False
+
+
+def _bytes_of(item: Any) -> int:
+    is_plain = type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout is torch.strided
+    return int(item.numel() * item.itemsize) if is_plain else 0
 
 
 def _clone(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _C: Any = torch._C
-_APPLY: CodeType = vars(torch.autograd.Function)["apply"].__func__.__code__
+# From torch 2.14 it is written in C++, and has no frame by which to notice it.
+APPLY: CodeType | None = getattr(torch.autograd.Function.apply, "__code__", None)
 _FORWARDS: dict[CodeType, str] = {}  # the name of each autograd.Function, by the code of its forward
 
 
@@ -60,7 +61,7 @@ def apply_frames() -> list[FrameType]:
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code is _APPLY:
+        if frame.f_code is APPLY:
             frames.append(frame)
         frame = frame.f_back
     return frames

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from abreast_engine import register_rule, vmap
 from abreast_engine.errors import NoRuleError
+from abreast_engine.torch_private.transforms import APPLY
 
 X, W = randn(6, 3), randn(3, 3, seed=1)
 
@@ -153,13 +154,16 @@ def strict(fn):
     return vmap(fn, fallback="error")
 
 
+strict_about_functions = strict if APPLY else vmap
+
+
 def gradients(batch, fn):
     w, x = W.clone().requires_grad_(), X.clone().requires_grad_()
     (batch(lambda x: fn(w, x))(x) * torch.arange(6)).sum().backward()
     return w.grad, x.grad
 
 
-@pytest.mark.parametrize("fn", [*BATCHED, uses_data, penalises_its_gradient, adapts, old_style, new_style])
+@pytest.mark.parametrize("fn", [*BATCHED, uses_data, penalises_its_gradient, adapts])
 def test_backward_through(fn):
     assert_same(gradients(strict, fn), gradients(looped, fn))
 
@@ -186,7 +190,9 @@ def test_custom_function_of_a_shared_weight(quantise):
             return None, torch.outer(gradient, ctx.saved_tensors[0]).tanh()
 
     w = W.clone().requires_grad_()
-    results = [batch(lambda x: StraightThrough.apply(x, w) @ w)(X) for batch in (strict, looped)]
+    results = [
+        batch(lambda x: StraightThrough.apply(x, w) @ w)(X) for batch in (strict_about_functions, looped)
+    ]
     assert_same(*(torch.autograd.grad(result.sum(), w) for result in results))
 
 
@@ -272,23 +278,31 @@ def slope_inside(w, x):
 @pytest.mark.parametrize(
     ("fn", "batch"),
     [
-        (lambda w, x: torch.mul(*Pair.apply(x, 2.0, w)).sum(), strict),
+        (lambda w, x: torch.mul(*Pair.apply(x, 2.0, w)).sum(), strict_about_functions),
         (lambda w, x: Pair.apply(x.detach(), 2.0, w)[1] + x.sum(), vmap),
-        (lambda w, x: OldStyle.apply(NewStyle.apply(OldStyle.apply(x @ w))).mul_(x).sum(), strict),
-        (lambda w, x: OldStyle.apply(x @ w.sum(0)), strict),
-        (without_gradients, strict),
-        (slope_inside, strict),
+        (
+            lambda w, x: OldStyle.apply(NewStyle.apply(OldStyle.apply(x @ w))).mul_(x).sum(),
+            strict_about_functions,
+        ),
+        (lambda w, x: OldStyle.apply(x @ w.sum(0)), strict_about_functions),
+        (old_style, strict_about_functions),
+        (new_style, strict_about_functions),
+        (without_gradients, strict_about_functions),
+        (slope_inside, strict_about_functions),
         (lambda w, x: vmap(lambda row: OldStyle.apply(row * x))(w).square().sum(), vmap),
         (lambda w, x: vmap(lambda row: row * OldStyle.apply(x))(w).square().sum(), vmap),
         (lambda w, x: Sorts.apply(x @ w)[0] @ x, vmap),
         (lambda w, x: Doubles.apply(x @ w) @ x, vmap),
         (encloses, vmap),
         (lambda w, x: KeepsAGraph.apply(x @ w) @ x, vmap),
-        (lambda w, x: DifferentiatesInBackward.apply(x @ w) @ x, strict),
+        (lambda w, x: DifferentiatesInBackward.apply(x @ w) @ x, strict_about_functions),
         (lambda w, x: grad(new_style, 1)(w, x).sum(), vmap),
         (lambda w, x: grad(lambda v: (v * NewStyle.apply(x @ w)).square().sum())(x).sum(), vmap),
         (lambda w, x: checkpoint(plain, w, x, use_reentrant=True), vmap),
-        (lambda w, x: OldStyle.apply(x @ w)[x.argmax()] if x[0] > 0 else NewStyle.apply(w @ x)[1], strict),
+        (
+            lambda w, x: OldStyle.apply(x @ w)[x.argmax()] if x[0] > 0 else NewStyle.apply(w @ x)[1],
+            strict_about_functions,
+        ),
     ],
 )
 def test_backward_through_custom_functions(fn, batch):
@@ -302,7 +316,7 @@ def test_second_derivative_through_a_custom_function():
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         return torch.autograd.grad(slope.square().sum(), (w, x))
 
-    assert_same(run(strict), run(looped))
+    assert_same(run(strict_about_functions), run(looped))
 
 
 def test_custom_function_is_batched_without_gradients():

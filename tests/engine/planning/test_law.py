@@ -254,6 +254,25 @@ def test_dict_keys_that_are_equal_but_differ():
     assert plan(lambda d: repr(*d)).map(examples) == ["1", "True", "1.0", "1"]
 
 
+def test_a_loop_on_data_is_not_planned_for_the_sake_of_its_short_runs():
+    def halvings(x):
+        count = 0
+        while x > 1:
+            x, count = x / 2, count + 1
+        return count
+
+    check(halvings, list(2.0 ** torch.arange(12)), "vmap")
+
+
+def test_arithmetic_on_numbers_is_pythons_to_the_last_bit():
+    def fn(a, n):
+        return 0.1 - a, a * 0.3 + 7, 0.7 / a, a / 3, n * 0.1, 3 - n, a > 0.1, 2**30 - a
+
+    examples = [(index / 10, index) for index in range(1, 40)]
+    for tier in ("plan", "vmap"):
+        assert plan(fn, tier=tier).map(examples) == loop(fn, examples)
+
+
 def test_many_values_of_a_number_drop_a_tier():
     examples = [(x, index / 7) for index, x in enumerate(vectors(40))]
     check(lambda x, s: x * math.exp(s), examples, "vmap")

@@ -1,9 +1,13 @@
+import gc
+import weakref
+
 import pytest
 import torch
 from tests.oracle import assert_same, loop
 from torch import nn
 
 from abreast_engine import Plan, plan
+from abreast_engine.programs import snapshot
 from abreast_engine.programs.paths import Paths
 
 SCALE = 2.0
@@ -73,3 +77,18 @@ def test_same_function_has_one_digest_whatever_the_example():
         return path.program.digest
 
     assert digest(torch.ones(4, 2), 3) == digest(torch.ones(4, 2), 9) != digest(torch.zeros(4, 2), 3)
+
+
+def test_copies_of_weights_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(snapshot, "_BYTES_BETWEEN_COLLECTIONS", 0)
+    weight = torch.randn(4)
+
+    def recurse(x, depth=2):
+        return recurse(x * weight, depth - 1) if depth else x
+
+    gc.disable()
+    try:
+        copies = [weakref.ref(snapshot.Snapshot(recurse).frozen(weight)) for _ in range(3)]
+        assert [copy() for copy in copies[:-1]] == [None, None]
+    finally:
+        gc.enable()
