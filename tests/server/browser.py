@@ -5,6 +5,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from playwright.sync_api import expect, sync_playwright
 from tests.server.soak import APP
 from tests.servers import serve
@@ -52,6 +53,10 @@ def test_the_page_asks_for_the_key_and_then_shows_batching(page, tmp_path):
         expect(idle.locator(".verdict")).to_have_text("Idle")
         server.call("negate", text="no number")
         expect(idle).to_contain_text("1 errors")
+        signs = torch.tensor([1.0, -1.0])
+        submit(lambda x: x if x > 0 else -x, signs, server.url, api_key="open sesame").result()
+        assert server.metric("abreast_errors_total", code="guard_miss")
+        expect(page.locator("section", has_text="(submitted)")).to_contain_text("3 examples, 0 errors")
     expect(state).to_have_text("The server does not answer")
     assert not problems
     assert {url.removeprefix(server.url) for url in asked} == {"/", "/metrics"}

@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -170,17 +169,13 @@ def test_a_soak_through_three_fronts_in_which_a_worker_and_then_the_server_is_ki
 
 @pytest.mark.parametrize("fronts", [1, 2])
 def test_a_killed_watcher_leaves_no_server_and_what_outlasts_the_drain_gets_a_503(fronts):
-    with (
-        serve(APPS / "faulty.py", "--reload", "--fronts", fronts, "--drain-seconds", 0) as server,
-        ThreadPoolExecutor() as threads,
-    ):
+    flags = ["--reload", "--fronts", fronts, "--workers", 1, "--drain-seconds", 0]
+    with serve(APPS / "faulty.py", *flags) as server, ThreadPoolExecutor() as threads:
         processes = family(server.process.pid)
-        replies = [
-            threads.submit(server.call, "shift", {"connection": manner}, number=0, order="hang")
-            for manner in ("keep-alive", "close")
-        ]
+        replies = [threads.submit(server.call, "shift", number=0, order="hang")]
         server.wait_for_log("pausing")
-        time.sleep(0.1)  # for the other to arrive
+        replies.append(threads.submit(server.call, "shift", {"connection": "close"}, number=0, order="work"))
+        wait_until(lambda: server.metric("abreast_queued_requests"))
         server.process.kill()
         assert [each.result().json()["error"]["code"] for each in replies] == ["unavailable"] * 2
         wait_until(lambda: not any(map(is_running, processes)), 20)
