@@ -52,7 +52,7 @@ def start(name, *workloads, flags=()):
 
 @contextlib.contextmanager
 def frozen(servers):
-    """An idle peer may poll, which takes a tenth of a core from the server that is being timed."""
+    """An idle server may poll or compile, at the cost of the one that is being timed."""
     for server in servers:
         signal_family(server.process.pid, signal.SIGSTOP)
     try:

@@ -55,7 +55,7 @@ def compare(title, scenario, seconds, rounds):
 
         def measure(name, seconds):
             run = functools.partial(load, servers[name], connections=scenario.connections, seconds=seconds)
-            with peers.frozen([server for other, server in servers.items() if other not in (name, ABREAST)]):
+            with peers.frozen([server for other, server in servers.items() if other != name]):
                 return [figures[scenario.figure] for figures in threads.map(run, scenario.workloads)]
 
         def turn(name):

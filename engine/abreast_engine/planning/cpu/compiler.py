@@ -54,6 +54,11 @@ class _Job(msgspec.Struct):
     contents: Contents
     hints: list[tuple[Symbol, int]]
     threaded: bool
+    awaited: bool  # by a caller, so that it is not work for the background
+
+
+class _Interrupted(Exception):
+    """The cores are wanted for requests."""
 
 
 def cache_folder() -> Path:
@@ -69,7 +74,9 @@ class Compiler:
         self.held_until = 0.0  # by `time.monotonic`; a server keeps it ahead while requests come
         threading.Thread(target=self._work, name="abreast-compiler", daemon=True).start()
 
-    def request(self, program: Program, hints: Sizes, threaded: bool) -> Future[Library | None]:
+    def request(
+        self, program: Program, hints: Sizes, threaded: bool, awaited: bool
+    ) -> Future[Library | None]:
         """None if it cannot be compiled. `hints` are typical sizes."""
         key = hashlib.sha256(f"{program.digest} {threaded} {_machine()}".encode()).hexdigest()[:32]
         with self._lock:
@@ -77,22 +84,31 @@ class Compiler:
                 if len(self._libraries) >= MAX_CACHED:
                     del self._libraries[next(iter(self._libraries))]
                 self._libraries[key] = Future()
-                self._queue.put(
-                    (key, _Job(program.contents, list(hints.items()), threaded), self._libraries[key])
-                )
+                job = _Job(program.contents, list(hints.items()), threaded, awaited)
+                self._queue.put((key, job, self._libraries[key]))
             return self._libraries[key]
 
     def _work(self) -> None:
         while True:
             key, job, future = self._queue.get()
-            latest = time.monotonic() + MOST_HELD_SECONDS
-            while not _folder_for(key).exists() and time.monotonic() < min(self.held_until, latest):
-                time.sleep(_POLL_SECONDS)
             try:
-                future.set_result(_library(key, job))
+                future.set_result(self._in_a_lull(key, job))
             except Exception as error:
                 _log.info("A stage runs without fusion: %s", error)
                 future.set_result(None)
+
+    def _in_a_lull(self, key: str, job: _Job) -> Library:
+        """One that is interrupted starts again. A paused one would stay for good if we were killed."""
+        latest = time.monotonic() + MOST_HELD_SECONDS
+
+        def is_held() -> bool:
+            return time.monotonic() < min(self.held_until, latest)
+
+        while True:
+            while is_held() and not _folder_for(key).exists():
+                time.sleep(_POLL_SECONDS)
+            with contextlib.suppress(_Interrupted):
+                return _library(key, job, is_held)
 
 
 @functools.cache
@@ -116,7 +132,7 @@ def _folder_for(key: str) -> Path:
     return cache_folder() / "stages" / key
 
 
-def _library(key: str, job: _Job) -> Library:
+def _library(key: str, job: _Job, is_held: Callable[[], bool]) -> Library:
     folder = _folder_for(key)
     stages = folder.parent
     stages.mkdir(0o700, parents=True, exist_ok=True)
@@ -124,14 +140,14 @@ def _library(key: str, job: _Job) -> Library:
         with open(cache_folder() / "lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # several workers often want the same stage
             if not folder.exists():
-                _build(job, folder)
+                _build(job, folder, is_held)
                 for old in sorted(stages.iterdir(), key=os.path.getmtime)[:-MAX_CACHED]:
                     shutil.rmtree(old)
     guards = msgspec.msgpack.decode((folder / _GUARDS).read_bytes(), type=list[Formula])
     return Library(load_library(folder / _LIBRARY), guards)
 
 
-def _build(job: _Job, folder: Path) -> None:
+def _build(job: _Job, folder: Path, is_held: Callable[[], bool]) -> None:
     if not shutil.which(os.environ.get("CXX", "g++")):
         raise RuntimeError("no C++ compiler was found")
     environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / "inductor")} | dict(os.environ)
@@ -149,7 +165,9 @@ def _build(job: _Job, folder: Path) -> None:
             start_new_session=True,
         ) as process:
             try:
-                process.wait(WALL_SECONDS)
+                if not job.awaited:
+                    _yield_to_everything(process.pid)
+                _wait_for(process, is_held)
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
@@ -163,12 +181,22 @@ def _build(job: _Job, folder: Path) -> None:
         kept.rename(folder)
 
 
-def _yield_to_everything() -> None:
-    os.nice(19)
+def _wait_for(process: subprocess.Popen[bytes], is_held: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + WALL_SECONDS
+    while process.poll() is None:
+        if is_held():
+            raise _Interrupted
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"the compiler has run for {WALL_SECONDS} s")
+        time.sleep(_POLL_SECONDS)
+
+
+def _yield_to_everything(pid: int) -> None:
+    os.setpriority(os.PRIO_PROCESS, pid, 19)
     # On Linux, niceness counts only within a session, and even a nice task makes its core look busy.
     with contextlib.suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
-        Path("/proc/self/autogroup").write_text("19")
+        os.sched_setscheduler(pid, os.SCHED_IDLE, os.sched_param(0))
+        Path(f"/proc/{pid}/autogroup").write_text("19")
 
 
 def _end_with_parent() -> None:
@@ -202,7 +230,6 @@ def _compile(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    _yield_to_everything()
     resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     threading.Thread(target=_end_with_parent, daemon=True).start()
     _compile(Path(sys.argv[1]))

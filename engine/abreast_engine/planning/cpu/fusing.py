@@ -46,7 +46,9 @@ def can_fuse(graph: Graph) -> bool:
 class Fused:
     """`plain` serves the sizes that the library does not hold for, and the batches that fail a check."""
 
-    def __init__(self, graph: Graph, plain: Compiled, sizes: Sizes, *, large: bool, use_onednn: bool) -> None:
+    def __init__(
+        self, graph: Graph, plain: Compiled, sizes: Sizes, *, large: bool, use_onednn: bool, awaited: bool
+    ) -> None:
         graph, self._has_checks = with_deferred_checks(rewritten(graph, _tiny_product_as_sum))
         if use_onednn:
             graph = rewritten(graph, _linear_by_onednn)
@@ -68,7 +70,7 @@ class Fused:
             [*carriers, *graph.inputs, *inputs.values()], steps, map_leaves(as_input, graph.outputs)
         )
         hints = {symbol: sizes[symbol] for symbol in graph.symbols}
-        self.library: Future[Library | None] = compiler().request(program_of(whole)[0], hints, large)
+        self.library: Future[Library | None] = compiler().request(program_of(whole)[0], hints, large, awaited)
 
     def bound(self) -> Compiled | None:
         """Call once `library` is done."""

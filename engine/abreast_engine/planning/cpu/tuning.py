@@ -113,7 +113,12 @@ class TunedStage:
             return None
         if key not in self._variants:
             self._variants[key] = Fused(
-                self._graph, self._candidates[0], sizes, large=large, use_onednn=use_onednn
+                self._graph,
+                self._candidates[0],
+                sizes,
+                large=large,
+                use_onednn=use_onednn,
+                awaited=self.eager,
             )
             self._waiting.append(self._variants[key])
         return self._variants[key]
