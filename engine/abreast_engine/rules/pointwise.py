@@ -18,12 +18,18 @@ _UNTAGGED = """
     leaky_relu leaky_relu_backward polar rsub softplus_backward softshrink_backward
 """
 _WRONGLY_TAGGED = {"clone", "equal", "masked_fill"}  # these have more to them than their elements
-_SCALES = frozenset(ops("mul.Tensor mul_.Tensor div.Tensor div_.Tensor"))
+_SCALES = frozenset(
+    ops("""
+        mul.Tensor mul_.Tensor div.Tensor div_.Tensor div.Tensor_mode div_.Tensor_mode floor_divide.default
+        floor_divide_.Tensor
+    """)
+)
+HALVES = (torch.half, torch.bfloat16)
 
 
 def pointwise(op: Op, in_dims: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
     if op in _SCALES and (dtype := _half_scaled(in_dims, args)):
-        return op(*_aligned(in_dims, (args[0].to(dtype).float(), args[1]))).to(dtype), 0
+        return op(*_aligned(in_dims, (args[0].to(dtype).float(), args[1])), **kwargs).to(dtype), 0
     out = op(*_aligned(in_dims, args), **kwargs)
     return out, (0,) * len(out) if type(out) is tuple else 0
 
@@ -45,7 +51,7 @@ def _half_scaled(in_dims: tuple[Any, ...], args: tuple[Any, ...]) -> torch.dtype
     if in_dims[1] is None or factor.dim() != 1 or not factor.is_cpu or not isinstance(x, Tensor):
         return None
     dtype = _promoted(frozenset({(x.dtype, x.dim() == (in_dims[0] is not None)), (factor.dtype, True)}))
-    return dtype if dtype in (torch.half, torch.bfloat16) and dtype != factor.dtype else None
+    return dtype if dtype in HALVES and dtype != factor.dtype else None
 
 
 def _aligned(in_dims: tuple[Any, ...], args: tuple[Any, ...], kept: int = 0) -> list[Any]:

@@ -35,6 +35,13 @@ def test_0d_examples_promote_as_alone(shape, in_dims):
         )
 
 
+def test_a_0d_divisor_is_not_rounded_to_half_precision():
+    def quotients(x, y):
+        return x // y, x.div(y, rounding_mode="trunc"), x.clone().div_(y, rounding_mode="floor")
+
+    assert_batches(quotients, torch.ones(2, 3).half(), torch.tensor([0.5001, 0.25001]))
+
+
 def test_broadcasts_across_levels_and_ranks():
     x, y, z = torch.randn(2), torch.randn(4, 3, 5), torch.randn(6, 1)
     actual = vmap(lambda a: vmap(lambda b: a * b + z, in_dims=1)(y.mT.flatten(0, 1)[:5]))(x)
