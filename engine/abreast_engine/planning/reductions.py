@@ -12,6 +12,7 @@ from abreast_engine.planning.segments import Layout, Segments
 from abreast_engine.planning.staging import ragged_dim
 from abreast_engine.programs.graph import Step
 from abreast_engine.programs.sizes import is_symbolic
+from abreast_engine.rules.pointwise import HALVES
 from abreast_engine.rules.table import ops
 from abreast_engine.torch_private.decompositions import parameters
 
@@ -46,8 +47,10 @@ class _Over:
 
     def variance(self, x: Tensor) -> Tensor:
         correction = self.step.named("correction")
-        # The second subtraction takes out the rounding of the first mean, which may exceed the deviations.
-        for _ in range(2):
+        widens = x.is_cpu and x.dtype is not torch.float64  # as torch does, so that squares stay in range
+        x = x.double() if widens else x
+        # A second subtraction takes out the rounding of the first mean, which may exceed the deviations.
+        for _ in range(1 if widens else 2):
             x = x - self.spread(self.mean(x))
         return self.mean(x * x, 1 if correction is None else correction)
 
@@ -94,8 +97,11 @@ class Reduction:
         dims = {
             each % source.ndim for each in ([given] if type(given) is int else given or range(source.ndim))
         }
-        dim = ragged_dim(source)
-        if dim is None or dim not in dims or source.dtype.is_complex or step.result.dtype is torch.bool:
+        dim, dtype = ragged_dim(source), step.result.dtype
+        if dim is None or dim not in dims or source.dtype.is_complex or dtype.is_complex:
+            return None
+        # Whether the input is rounded to half precision first depends on the op and the device.
+        if dtype is torch.bool or (dtype in HALVES and dtype is not source.dtype):
             return None
         if ("ord" in names and step.named("ord") != 2) or 0 in source.shape:
             return None

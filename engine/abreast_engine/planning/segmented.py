@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from abreast_engine.batching.op_facts import tensors_in
-from abreast_engine.planning.gpu.graphs import FULL_PRECISION
 from abreast_engine.planning.reductions import REDUCTIONS, Reduction, spread
 from abreast_engine.planning.segments import Layout
 from abreast_engine.planning.staging import TAKE_A_SHAPE, can_pack, ragged_dim
@@ -23,7 +22,7 @@ from abreast_engine.programs.indices import ALONG_A_DIM, with_indices
 from abreast_engine.programs.sizes import is_symbolic
 from abreast_engine.registry import entry
 from abreast_engine.rules.dims import pad_rank
-from abreast_engine.rules.pointwise import as_scalar_operand
+from abreast_engine.rules.pointwise import HALVES, as_scalar_operand
 
 aten = torch.ops.aten
 
@@ -33,6 +32,8 @@ _FEWEST_GROUPS = 4
 _CPU_GROUP_ELEMENTS = 2**14  # past this, the calls for a group cost less than more passes over its memory
 _LONGEST_SUM = 4096  # a segment is added up in order, which is less precise than torch's own way
 _CONVOLUTION_ROUNDING = 256  # a kernel is built for each new length
+# `_convolution`'s flags. cuDNN may work by FFT, which would carry one example's NaN into its neighbours.
+_WITHOUT_CUDNN = False, False, False, False
 
 
 class Segmented:
@@ -114,6 +115,10 @@ def _broadcasting(step: Step) -> Kernel | None:
     if any(x.shape[ragged] != out.shape[dim] for x in step.inputs if (ragged := ragged_dim(x)) is not None):
         return None
     dense, run = [i for i, x in operands.items() if x.constant is None and not x.symbols], _packed(step)
+    if out.dtype in HALVES and any(
+        not operands[i].ndim and operands[i].dtype is not out.dtype for i in dense
+    ):
+        return None  # alone, a 0-d factor is used without being rounded to half precision
 
     def kernel(layout: Layout, *args: Any, **kwargs: Any) -> Any:
         repeated = list(args)
@@ -203,7 +208,7 @@ def _convolving(step: Step) -> Kernel | None:
     if (source.ndim, ragged_dim(source), ragged_dim(out)) != (3, 2, 2):
         return None
     (stride,), (padding,), (dilation,) = map(step.named, ("stride", "padding", "dilation"))
-    options = [1, stride], [0, 0], [1, dilation], False, [0, 0], step.named("groups"), *FULL_PRECISION
+    options = [1, stride], [0, 0], [1, dilation], False, [0, 0], step.named("groups"), *_WITHOUT_CUDNN
 
     def kernel(layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any, **__: Any) -> Tensor:
         segments = layout[source.shape[2]]

@@ -51,6 +51,8 @@ class Stage:
             return
         if part.mode is Mode.GROUPED:
             self.segmented = Segmented.of(part.graph)
+        else:
+            shared = ()  # it takes all groups at once, so each example brings its own group's value
         try:
             if part.mode is Mode.PACKED:
                 graph = _on_totals(part.graph, totals)

@@ -72,6 +72,32 @@ def test_empty_and_very_long_segments():
             assert_same(batched.map(some), loop(fn, some), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("fn", "scale"),
+    [
+        (lambda x: x.std(0), 1e20),
+        (lambda x: x.std(0), 1e-25),
+        (lambda x: x.half() / x.sum(), 3e4),
+        (lambda x: x.mean(0, dtype=torch.half), 8e4),
+        (lambda x: x.sum(0, dtype=torch.complex64), 0.1),
+    ],
+)
+def test_values_unlike_those_of_the_checked_batch(fn, scale):
+    batched, whole_numbers = plan(fn), [torch.arange(3.0 * length).view(-1, 3) for length in range(4, 12)]
+    for examples in (whole_numbers, [x / x.max() * scale for x in whole_numbers]):
+        assert_same(batched.map(examples), loop(fn, examples), rtol=1e-2, atol=0)
+
+
+def test_a_value_of_fixed_shape_that_depends_on_length_alone():
+    def fn(x):
+        return x.amax(0) * torch.arange(len(x)).sum().clamp(max=15)
+
+    batched = plan(fn)
+    for lengths in ((7, 8, 9), (3, 4, 9)):  # as many examples as features, and at first all at the bound
+        examples = [torch.rand(length, 3) for length in lengths]
+        assert_same(batched.map(examples), loop(fn, examples))
+
+
 def test_kept_results_cannot_be_changed_by_a_caller():
     batched, examples = plan(lambda x: torch.arange(len(x))), sequences()
     for _ in range(2):

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 # Runs the function once, and gives its outputs and a way to compute them again in the same memory.
 Record = Callable[[Callable[[], Sequence[Tensor]]], tuple[Sequence[Tensor], Callable[[], object]]]
 
-FULL_PRECISION = False, False, True, False  # `_convolution`'s benchmark, deterministic, cuDNN and TF32
+_FULL_PRECISION = False, False, True, False  # `_convolution`'s benchmark, deterministic, cuDNN and TF32
 
 _MAX_BUCKET_BYTES = 32 * 2**20  # of the largest buffer; past this the kernels outweigh their launches
 _CALLS_BEFORE_RECORDING = 2
@@ -158,5 +158,5 @@ def _convolution_in_full_precision(step: Step) -> Replacement:
     """cuDNN would use TF32 by default."""
     if step.op is not aten.convolution.default:
         return None
-    args = (*step.args, *FULL_PRECISION)
+    args = (*step.args, *_FULL_PRECISION)
     return [Step(aten._convolution.default, args, {}, step.result, step.line)], step.outputs
