@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 CORES_PER_WORKER = 8  # past this, a second process does more than more threads
-_CORES_PER_FRONT = 8
-_MOST_FRONTS = 8  # each one more makes batches smaller
+_CORES_PER_FRONT = 16
+_MOST_FRONTS = 4  # each one more makes batches smaller
 _LARGEST_REUSED = 32 << 20  # the most that glibc takes
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

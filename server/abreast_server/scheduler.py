@@ -27,6 +27,8 @@ _LONG_TURN_SECONDS = 10 * LINGER_SECONDS
 _LINGER_PRICE = 4  # a worker's idle time costs a lane more than its work does
 _REGROUP_AFTER = 40  # lingers, so that a wait in vain costs little
 _MANY_MORE = 4
+_LIGHT_SECONDS = 25e-6  # for each request
+_FEWEST_HALVED = 16
 _LANES_KEPT = 1024
 _PURGE_SECONDS = 0.1
 
@@ -63,8 +65,19 @@ class Lane:
     bulk: bool
     served: float = 0.0  # seconds, on the scheduler's virtual clock
     last_turn: float = 0.0  # seconds
+    is_light: bool = False  # its requests cost the front about as much as they cost a worker
+    returning: int = 0  # callers who were answered while others were waiting
     budget: Budget = field(default_factory=lambda: Budget(FIRST_BUDGET, LARGEST_BUDGET))
     queue: deque[Ticket] = field(default_factory=deque)
+
+    def end_turn(self, requests: int, seconds: float) -> None:
+        self.last_turn, self.returning = seconds, requests if self.queue else 0
+        self.is_light = not self.bulk and seconds < _LIGHT_SECONDS * (requests + _FEWEST_HALVED)
+
+    def most_to_take(self) -> int:
+        """Light callers go in two groups, so that the front answers one while a worker runs the other."""
+        queued = len(self.queue)
+        return (queued + self.returning + 1) // 2 if self.is_light and queued >= _FEWEST_HALVED else queued
 
 
 @dataclass(slots=True, eq=False)
@@ -134,7 +147,7 @@ class Scheduler:
     def ran(self, batch: Batch, progress: int | None, paused: list[Batch]) -> float:
         """Charges a slice, and returns its seconds. With `progress`, more of the batch is left."""
         seconds = self._clock() - batch.began
-        batch.lane.last_turn = seconds
+        batch.lane.end_turn(len(batch.tickets), seconds)
         batch.seconds += seconds
         batch.served += seconds
         if batch.progress is None:
@@ -188,13 +201,13 @@ class Scheduler:
                 ticket.answer(reply)
 
     def _fill(self, lane: Lane) -> Batch:
-        queue, room = lane.queue, lane.budget.size
+        queue, room, most = lane.queue, lane.budget.size, lane.most_to_take()
         tickets: list[Ticket] = []
         queued, taken = len(queue), 0
         while queue:
             ticket = queue[0]
             size = len(ticket.body)
-            if tickets and (size + REQUEST_COST > room or ticket.suspect):
+            if tickets and (size + REQUEST_COST > room or ticket.suspect or len(tickets) == most):
                 break
             queue.popleft()
             self.bytes -= size

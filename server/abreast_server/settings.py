@@ -46,7 +46,7 @@ class Settings(BaseSettings):
         description="Run the workers on the Ray cluster at HOST:PORT; auto finds this machine's.",
     )
     fronts: int | None = Field(
-        default=None, ge=1, description="Processes that speak HTTP; else one per 8 cores, up to 8."
+        default=None, ge=1, description="Processes that speak HTTP; else one per 16 cores, up to 4."
     )
     workers: int | None = Field(
         default=None,

@@ -34,6 +34,12 @@ def test_a_whole_float_is_an_integer_and_a_byte_order_mark_is_ignored(server):
     assert_same(torch.tensor(reply.json()["result"]["rows"]), everyday.table[[2]])
 
 
+def test_a_form_is_refused_with_the_remedy(server):
+    reply = server.http.post("/v1/functions/look_up", files={"image": b"pixels"})
+    assert reply.status_code == 400
+    assert "--data-binary" in reply.json()["error"]["message"]
+
+
 def test_nan_in_an_untyped_field_of_a_model_is_not_null_and_numpy_text_is_text(server):
     expected = {"model": {"label": "log", "details": {"values": ["NaN"]}}, "sign": "-"}
     assert server.call("log_width", span=[3, 1]).json() == {"result": expected}

@@ -38,7 +38,7 @@ def test_memory_follows_a_containers_limit(tmp_path, membership, file):
     assert machine.memory(root_with(tmp_path, membership, {file: "1000000\n"})) == 1_000_000
 
 
-@pytest.mark.parametrize(("cores", "fronts"), [(2, 1), (15, 1), (16, 2), (192, 8)])
+@pytest.mark.parametrize(("cores", "fronts"), [(2, 1), (31, 1), (32, 2), (192, 4)])
 def test_fronts_suit_the_cores(monkeypatch, cores, fronts):
     monkeypatch.setattr(machine, "cores", lambda: cores)
     assert machine.fronts() == (fronts if sys.platform == "linux" else 1)

@@ -51,8 +51,24 @@ def test_the_oldest_goes_first_and_brings_its_kind():
 
 
 def test_batches_follow_measured_cost():
-    assert Bench().settled_batch_size(lambda count: 1e-6 * count) == 2000
+    assert Bench().settled_batch_size(lambda count: 5e-5 * count) == 2000
     assert 100 <= Bench().settled_batch_size(lambda count: 1e-3 * count) <= 250
+
+
+@pytest.mark.parametrize(("seconds", "sizes"), [(0.0005, [32] * 4), (0.005, [64] * 4)])
+def test_only_callers_of_a_light_function_go_in_two_groups(seconds, sizes):
+    bench, answered, taken = Bench(), 64, []
+    for _ in range(8):
+        if not bench.scheduler.requests:
+            for _ in range(answered):
+                bench.add("f", b"")
+            answered = 0
+        batch = bench.take()
+        for _ in range(answered):
+            bench.add("f", b"")
+        bench.spend(batch, seconds)
+        taken.append(answered := len(batch.tickets))
+    assert taken[-4:] == sizes
 
 
 def test_a_high_fixed_cost_does_not_end_batching():

@@ -27,8 +27,10 @@ def route_for(path: str, headers: Headers) -> Route | None:
     """None unless the path is one that examples are posted to."""
     folder, _, name = path.rpartition("/")
     if folder == "/v1/functions":
-        typed = headers.get(b"content-type", b"").lower().startswith(b"application/json")
-        return Route(name, "json" if typed else "untyped", False)
+        kind = headers.get(b"content-type", b"").lower()
+        if kind.startswith(b"multipart/"):  # a function of bytes would be given the envelope
+            raise Refusal("bad_request", "send a file as the whole body, as curl --data-binary @FILE does")
+        return Route(name, "json" if kind.startswith(b"application/json") else "untyped", False)
     if folder == "/v1/programs":
         return Route(checked_digest(name), "binary", True)
     return Route(name, "binary", False) if folder == "/v1/batches" else None
