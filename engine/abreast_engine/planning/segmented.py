@@ -100,8 +100,8 @@ def _whole_shape(layout: Layout, value: Value) -> list[Any]:
 
 def _packed(step: Step) -> Kernel:
     if step.op in TAKE_A_SHAPE:
-        return lambda layout, x, *_, **__: step.op(x, _whole_shape(layout, step.result))
-    return lambda layout, *args, **kwargs: step.op(*args, **kwargs)
+        return lambda layout, x, /, *_, **__: step.op(x, _whole_shape(layout, step.result))
+    return lambda layout, /, *args, **kwargs: step.op(*args, **kwargs)
 
 
 def _broadcasting(step: Step) -> Kernel | None:
@@ -120,7 +120,7 @@ def _broadcasting(step: Step) -> Kernel | None:
     ):
         return None  # alone, a 0-d factor is used without being rounded to half precision
 
-    def kernel(layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    def kernel(layout: Layout, /, *args: Any, **kwargs: Any) -> Any:
         repeated = list(args)
         for i in dense:
             x = args[i]
@@ -134,7 +134,7 @@ def _broadcasting(step: Step) -> Kernel | None:
 
 def _reducing(step: Step) -> Kernel | None:
     reduction = Reduction.of(step)
-    return (lambda layout, x, *_, **__: reduction.run(x, layout)) if reduction else None
+    return (lambda layout, x, /, *_, **__: reduction.run(x, layout)) if reduction else None
 
 
 def _slicing(step: Step) -> Kernel | None:
@@ -181,7 +181,7 @@ def _indexing(step: Step) -> Kernel | None:
         return None
     along = ragged_dim(index)
 
-    def kernel(layout: Layout, *args: Any, **kwargs: Any) -> Any:
+    def kernel(layout: Layout, /, *args: Any, **kwargs: Any) -> Any:
         segments = layout[source.shape[dim]]
 
         def moved(indices: Tensor, _: int, wraps: bool) -> Tensor:
@@ -206,6 +206,8 @@ def _convolving(step: Step) -> Kernel | None:
         return None
     source, out = step.args[0], step.result
     if (source.ndim, ragged_dim(source), ragged_dim(out)) != (3, 2, 2):
+        return None
+    if out.dtype in HALVES:  # oneDNN reads channels in pairs, so a last odd one takes in the next position
         return None
     (stride,), (padding,), (dilation,) = map(step.named, ("stride", "padding", "dilation"))
     options = [1, stride], [0, 0], [1, dilation], False, [0, 0], step.named("groups"), *_WITHOUT_CUDNN

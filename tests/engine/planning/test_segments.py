@@ -18,6 +18,7 @@ FUNCTIONS = {
     "standardised": lambda x: (x - x.mean(0)) / x.std(),
     "softmax": lambda x: (x.softmax(0), x.t().log_softmax(1), x.logsumexp(0)),
     "promotion": lambda x: (x * x.double().sum(), x.sum(0, dtype=torch.float64), (x > 0).int() * x.mean()),
+    "cast": lambda x: (x > x.mean(0)).type_as(x),
     "condition": lambda x: torch.where(x[0, 0] > 0, x, x.amax(0)),
     "expanded": lambda x: torch.cat([x, x.mean(0).expand_as(x)], 1),
     "ends": lambda x: (x[0], x.t()[:, -1], x[1:] - x[:-1], x[1::2], x[-2:], x.t()[:, :2]),
@@ -86,6 +87,15 @@ def test_values_unlike_those_of_the_checked_batch(fn, scale):
     batched, whole_numbers = plan(fn), [torch.arange(3.0 * length).view(-1, 3) for length in range(4, 12)]
     for examples in (whole_numbers, [x / x.max() * scale for x in whole_numbers]):
         assert_same(batched.map(examples), loop(fn, examples), rtol=1e-2, atol=0)
+
+
+def test_bfloat16_convolution_of_odd_channels_keeps_nan_to_its_example():
+    weight = W[:, :3].bfloat16()
+    batched = plan(lambda x: F.conv1d(x.t(), weight))
+    examples = [torch.randn(length, 3).bfloat16() for length in range(4, 12)]
+    batched.map(examples)
+    examples[3][0] = math.nan
+    assert [bool(y.isnan().any()) for y in batched.map(examples)] == [i == 3 for i in range(8)]
 
 
 def test_a_value_of_fixed_shape_that_depends_on_length_alone():
