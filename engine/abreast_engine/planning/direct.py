@@ -43,7 +43,7 @@ def call_directly(fn: Callable[..., Any], arguments: Any, home: torch.device | N
 
 def _owned(leaf: Any, device: torch.device | None) -> Any:
     if isinstance(leaf, Tensor):
-        return leaf.detach().to(device or leaf.device, copy=True)
+        return leaf.detach().clone().to(device or leaf.device)  # not every layout has `to(copy=True)`
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 

@@ -141,3 +141,10 @@ def test_caller_s_modes_do_not_reach_the_function():
     with torch.inference_mode(), torch.autocast("cpu"):
         result = plan(MODEL)(xs)
     assert_same(result, stacked_loop(MODEL, xs))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_result_of_another_layout_does_not_fail_its_batch():
+    x = torch.randn(3)
+    plain, packed = plan(lambda x: x * 2).map([x, x.to_mkldnn()])
+    assert_same([plain, packed.to_dense()], [x * 2, x * 2])
