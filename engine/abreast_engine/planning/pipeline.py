@@ -123,15 +123,27 @@ class Pipeline:
         self, stage: Stage, segmented: Segmented, groups: Sequence[Group], values: Values
     ) -> None:
         """The first time, it is compared with a run by groups."""
-        outputs = segmented(values.layout, *map(values.whole, stage.inputs))
-        if stage in self._verified:
-            values.wholes.update(zip(stage.outputs, outputs, strict=True))
-            return
-        _run_by_group(stage, groups, values)
-        if agree(outputs, list(map(values.whole, stage.outputs)), self.precision):
-            self._verified.add(stage)
+
+        def outputs() -> list[Tensor]:
+            return segmented(values.layout, *map(values.whole, stage.inputs))
+
+        def packed() -> None:
+            values.wholes.update(zip(stage.outputs, outputs(), strict=True))
+
+        by_group = functools.partial(_run_by_group, stage, groups, values)
+        if stage not in self._verified:
+            actual = outputs()
+            by_group()
+            if agree(actual, list(map(values.whole, stage.outputs)), self.precision):
+                self._verified.add(stage)
+            else:
+                stage.segmented = None
+        elif race := segmented.race(values.layout):
+            contest, steps = race
+            self._is_settled &= contest.is_decided(steps)
+            contest.run([packed, by_group], steps)
         else:
-            stage.segmented = None
+            packed()
 
     def for_one_group(self, fit: Fit, count: int) -> Callable[..., Sequence[Tensor]]:
         """Takes a group's inputs to outputs that own their memory, with as little Python as can be."""

@@ -5,6 +5,7 @@ first dim.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,15 @@ import torch
 from torch import Tensor
 
 from abreast_engine.batching.op_facts import tensors_in
+from abreast_engine.planning.choosing import Contest
+from abreast_engine.planning.recurring import recurring, saves_steps
 from abreast_engine.planning.reductions import REDUCTIONS, Reduction, spread
 from abreast_engine.planning.segments import Layout
 from abreast_engine.planning.staging import TAKE_A_SHAPE, can_pack, ragged_dim
 from abreast_engine.planning.weights import has_fixed_weights
 from abreast_engine.programs.graph import Graph, Here, Step, Value
 from abreast_engine.programs.indices import ALONG_A_DIM, with_indices
+from abreast_engine.programs.recurrent import RECURRENT
 from abreast_engine.programs.sizes import is_symbolic
 from abreast_engine.registry import entry
 from abreast_engine.rules.dims import pad_rank
@@ -48,6 +52,8 @@ class Segmented:
         }
         self._sums = any(step.op in REDUCTIONS for step in graph.steps)
         self._convolves = any(step.op is aten.convolution.default for step in graph.steps)
+        self._recurs_along = [step.args[0].shape[0] for step in graph.steps if step.op is RECURRENT]
+        self._contests: dict[int, Contest] = defaultdict(Contest)  # by the size of a group, doubling
 
     @classmethod
     def of(cls, graph: Graph) -> "Segmented | None":
@@ -63,9 +69,18 @@ class Segmented:
             lengths = layout[size].lengths
             if not lengths.all() or (self._sums and lengths.max() > _LONGEST_SUM):
                 return False
+        if self._recurs_along:
+            return all(saves_steps(layout[size]) for size in self._recurs_along)
         largest = max(layout[size].total * width for size, width in self._widths)
         is_small = largest < _CPU_GROUP_ELEMENTS * len(layout.counts)
         return is_small or self._convolves or layout.device.type != "cpu"
+
+    def race(self, layout: Layout) -> tuple[Contest, int] | None:
+        """A wide recurrent layer may be faster by groups, for which the CPU has a fused kernel."""
+        if not self._recurs_along or layout.device.type != "cpu":
+            return None
+        contest = self._contests[(sum(layout.counts) // len(layout.counts)).bit_length()]
+        return contest, sum(layout[size].total for size in self._recurs_along)
 
     def __call__(self, layout: Layout, *inputs: Tensor) -> list[Tensor]:
         held = dict(zip(self._graph.inputs, inputs, strict=True))
@@ -86,10 +101,10 @@ def _values(graph: Graph) -> list[Value]:
 
 
 def _kernel_for(step: Step) -> Kernel | None:
-    if can_pack(step):
+    if can_pack(step) or step.op is aten.contiguous.default:
         return _packed(step)
     if len(step.outputs) != 1:
-        return None
+        return recurring(step)
     makers = (_broadcasting, _reducing, _slicing, _indexing, _convolving)
     return next((kernel for make in makers if (kernel := make(step))), None)
 

@@ -48,6 +48,13 @@ def _run(x: Tensor, states: list[Tensor], weights: list[Tensor], *options: Any) 
     return [output.contiguous() for output in outputs]
 
 
+def on_interleaved(steps: Tensor, counts: Tensor, states: list[Tensor], *rest: Any) -> list[Tensor]:
+    """For the data and batch sizes of a PackedSequence."""
+    weights, kind, biased, layers, both_ways = rest
+    state, op = states if len(states) == 2 else states[0], _KINDS[kind][0].overloadpacket.data
+    return list(op(steps, counts, state, weights, biased, layers, 0.0, False, both_ways))
+
+
 _library.impl("recurrent", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(RECURRENT, _outputs, lib=_library)
 

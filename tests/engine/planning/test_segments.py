@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from tests.oracle import assert_same, loop
+from torch import nn
 
 from abreast_engine import plan
 
 W = torch.randn(6, 4, 3, generator=torch.Generator().manual_seed(0))
+GRU, LSTM = nn.GRU(4, 4, batch_first=True), nn.LSTM(4, 3, 2, bidirectional=True)
 
 FUNCTIONS = {
     "sums": lambda x: (x.sum(0), x.sum(), x.mean(0, keepdim=True), x.t().mean(-1), (x > 0).sum()),
@@ -26,6 +28,9 @@ FUNCTIONS = {
     "gathered": lambda x: x.gather(0, (x > 0).long()).scatter_add(0, (x < 0).long(), x),
     "convolution": lambda x: F.conv1d(x.t(), W, W[:, 0, 0], padding=1).relu().amax(1),
     "strided": lambda x: F.conv1d(torch.stack([x.t(), -x.t()]), W[:, :2], None, 3, 2, 2, groups=2),
+    "last state": lambda x: GRU(x[None])[0][0, -1],
+    "own first state": lambda x: GRU(x, x[1:2] * 2),
+    "both ways": LSTM,
     "positions": lambda x: (x * torch.arange(len(x)).cos()[:, None]).sum(0),
 }
 
