@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ aten = torch.ops.aten
 # oneDNN's ReLU turns NaN into 0, so ReLU runs after the kernel, in place.
 _ACTIVATIONS = {aten.gelu.default: "gelu", aten.silu.default: "swish", aten.tanh.default: "tanh"}
 _FUSABLE = (*_ACTIVATIONS, aten.relu.default, aten.add.Tensor)
+_FEWEST_RUNS = 5  # a layer's first runs meet cold memory, and a wrong choice would halve its speed for good
 
 
 class Layer:
@@ -42,23 +44,22 @@ class Layer:
         self._fused = None if self._relu else activation
         self._candidates: list[Callable[..., Any]] = [self._onednn_on_first_use, self._plain]
         kind = self._fused and self._fused.op
-        self._contest, self._bucket = (
-            _contest(layer.op, layer.args[1].shape, repr(self._options), adds, kind),
-            0,
-        )
+        self._contests = _contests(layer.op, layer.args[1].shape, repr(self._options), adds, kind)
+        self._winner: int | None = None
 
     @property
     def prefers_onednn(self) -> bool:
         """At the size that it last met."""
-        return self._contest.winners.get(self._bucket) == 0
+        return self._winner == 0
 
     def __call__(self, x: Tensor, *other: Tensor) -> Any:
-        size = x.numel()
-        self._bucket = size.bit_length()
-        winner = self._contest.winners.get(self._bucket) if size else 1
+        size, contest = x.numel(), self._contests[torch.get_num_threads()]
+        winner = self._winner = contest.winners.get(size.bit_length()) if size else 1
         if winner is None:
             self.is_settled = False
-            out = self._contest.run(self._candidates, size, x, *other)
+            if self._candidates[0] == self._onednn_on_first_use:
+                self._pack()  # which is no part of the kernel's time
+            out = contest.run(self._candidates, size, x, *other)
         else:
             out = self._candidates[winner](x, *other)
         return out.relu_() if self._relu else out
@@ -70,6 +71,10 @@ class Layer:
         return self._fused.op(out, **self._fused.kwargs) if self._fused else out
 
     def _onednn_on_first_use(self, *operands: Tensor) -> Any:
+        self._pack()
+        return self._candidates[0](*operands)
+
+    def _pack(self) -> None:
         activation = onednn.NO_ACTIVATION
         if self._fused:
             variant = self._fused.named("approximate") if self._fused.op is aten.gelu.default else ""
@@ -80,13 +85,12 @@ class Layer:
         else:
             options = map(self.layer.named, ("padding", "stride", "dilation", "groups"))
             self._candidates[0] = onednn.convolution(weight, bias, activation, self.adds, *options)
-        return self._candidates[0](*operands)
 
 
 @functools.lru_cache(maxsize=1024)
-def _contest(*kind: Any) -> Contest:
-    """Layers of one kind and size share their timings."""
-    return Contest()
+def _contests(*kind: Any) -> dict[int, Contest]:
+    """By count of threads, which a lane has fewer of. Layers of one kind and size share their timings."""
+    return defaultdict(lambda: Contest(fewest_runs=_FEWEST_RUNS))
 
 
 def with_kernels(graph: Graph, device: torch.device) -> Graph:
