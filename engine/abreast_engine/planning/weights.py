@@ -6,13 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast_engine.planning.simplifying import (
-    Replacement,
-    consumers,
-    producers,
-    rewritten,
-    without_dead_steps,
-)
+from abreast_engine.planning.simplifying import Replacement, consumers, rewritten, without_dead_steps
 from abreast_engine.programs.graph import Graph, Step, Value
 
 aten = torch.ops.aten
@@ -62,7 +56,7 @@ def _products_as_linears(graph: Graph) -> Graph:
 
 def _fold_padding(graph: Graph) -> Graph:
     """Equal borders of zeros become a convolution's own padding, which copies nothing."""
-    made_by = producers(graph)
+    made_by: dict[Value, Step] = {}
 
     def fold(step: Step) -> Replacement:
         made_by.update(dict.fromkeys(step.outputs, step))
@@ -73,13 +67,11 @@ def _fold_padding(graph: Graph) -> Graph:
             return None
         amounts = [*pad.args[1], *[0] * (2 * len(own) - len(pad.args[1]))]
         plain = all(type(each) is int and each >= 0 for each in (*amounts, *own))
-        if not (
-            plain and len(amounts) == 2 * len(own) == 2 * weight.ndim - 4 and amounts[::2] == amounts[1::2]
-        ):
+        spatial = len(amounts) == 2 * len(own) == 2 * weight.ndim - 4
+        if not (plain and spatial and amounts[::2] == amounts[1::2]):
             return None
-        if (
-            0 in pad.args[0].shape or not weight.isfinite().all()
-        ):  # a kernel may skip its product with a border
+        # A kernel may skip its product with a border, and so miss the NaN of 0 * inf.
+        if 0 in pad.args[0].shape or not weight.isfinite().all():
             return None
         padding = [a + b for a, b in zip(own, amounts[::-2], strict=True)]
         args = (pad.args[0], *step.args[1:4], padding, *step.args[5:])
